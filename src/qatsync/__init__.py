@@ -1,0 +1,1 @@
+"""Quantization-aware training of unmodified PyTorch models, on one worker or many."""

@@ -1,0 +1,1 @@
+"""Running one model on several workers. Nothing here knows about quantization."""
