@@ -1,0 +1,56 @@
+"""The ``qatsync`` command: arguments in, calls out."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+# Each module has add_arguments(parser) and run(args) -> exit status. Only the chosen one is loaded.
+COMMANDS = {
+    "train": ("qatsync.train.command", "quantize an image classifier, from folder to ONNX file"),
+    "export": ("qatsync.train.export_command", "write a checkpoint as a quantized ONNX file"),
+    "check": ("qatsync.parallel.check.command", "say whether a model survives being split"),
+}
+
+# How a command says that the input was wrong. Anything else is a bug and keeps its traceback.
+USER_ERRORS = (ValueError, OSError, ModuleNotFoundError)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="qatsync", description="Quantization-aware training on any workers.")
+    # torch.distributed.launch puts this before the command. It sets LOCAL_RANK too.
+    parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    chosen = next((word for word in argv if word in COMMANDS), None)
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name == chosen:
+            module = importlib.import_module(module_name)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        return args.run(args)
+    except USER_ERRORS as error:
+        if os.environ.get("QATSYNC_TRACEBACK"):
+            raise
+        print("qatsync: error:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("qatsync: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT

@@ -1,0 +1,1 @@
+"""The ready-made trainer behind ``qatsync train``. Start reading at trainer.py."""

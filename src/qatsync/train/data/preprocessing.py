@@ -1,0 +1,29 @@
+"""The sizes and statistics that a model expects of its input."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from qatsync.train.settings import Settings
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    train_crop_size: int = 224
+    val_resize_size: int = 256
+    val_crop_size: int = 224
+    interpolation: str = "bilinear"
+    mean: list[float] = field(default_factory=lambda: [0.485, 0.456, 0.406])
+    std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225])
+
+    @classmethod
+    def choose(cls, settings: Settings, own: dict[str, Any]) -> "Preprocessing":
+        """Flags come first, then the model's ``own`` values, then ImageNet's."""
+        values = dict(own)
+        if side := settings.image_size:
+            usual = cls(**own)
+            # Only random resized crops teach a model to expect a closer view.
+            zoom = usual.val_resize_size / usual.val_crop_size
+            resized = round(side * zoom) if settings.augment == "resized-crop" else side
+            values.update(train_crop_size=side, val_crop_size=side, val_resize_size=resized)
+        flags = {entry.name: getattr(settings, entry.name) for entry in fields(cls)}
+        return cls(**values | {name: value for name, value in flags.items() if value is not None})

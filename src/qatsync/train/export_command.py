@@ -1,0 +1,31 @@
+"""``qatsync export``."""
+
+import argparse
+from pathlib import Path
+
+from qatsync._imports import require
+from qatsync.train import checkpoint
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, help="a file that qatsync train wrote")
+    parser.add_argument("-o", "--output", type=Path, help="default: its name, ending in .onnx")
+
+
+def run(args: argparse.Namespace) -> int:
+    saved = checkpoint.load(args.checkpoint)
+    if saved["progress"]["phase"] == "float":
+        raise ValueError(
+            f"{args.checkpoint} was saved before calibration; "
+            f"finish the run with qatsync train --resume {args.checkpoint}"
+        )
+    path = args.output or args.checkpoint.with_suffix(".onnx")
+    if path.suffix != ".onnx":
+        raise ValueError(f"the output's name must end in .onnx, got {path}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    require("torchvision", "train")
+    from qatsync.train import classifier, shipping
+
+    shipping.export(classifier.restore(saved), path)
+    print(f"Wrote {path} ({shipping.megabytes(path):.2f} MB) and {path.with_suffix('.json')}")
+    return 0

@@ -1,0 +1,181 @@
+"""Everything a run works with: put together, checked before any long work, and saved."""
+
+import dataclasses
+import hashlib
+import itertools
+import math
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from qatsync.train import checkpoint, classifier, optim
+from qatsync.train.checkpoint import Progress
+from qatsync.train.data import cache, digits, folder
+from qatsync.train.data.feed import Feed
+from qatsync.train.data.order import Batching
+from qatsync.train.evaluate import Score, evaluate
+from qatsync.train.log import Log
+from qatsync.train.settings import Settings
+from qatsync.train.signals import Interrupted, StopRequest
+from qatsync.train.step import Stepper
+from qatsync.train.world import World
+
+
+class Job:
+    def __init__(self, settings: Settings, world: World) -> None:
+        self.settings, self.world = settings, world
+        self.log = Log(world.is_main)
+        self.stop = StopRequest()
+        saved = checkpoint.load(Path(settings.resume)) if settings.resume else None
+        self.progress = _progress(settings, world, saved)
+        self._skipped = set() if settings.test_only else set(self.progress.skipped)
+        classes, train, val = _find_images(settings, saved, self.log.say)
+        self.train_size = len(train.labels) if train else 0
+        self.batching = Batching(
+            self.progress.global_batch_size,
+            settings.accumulation_steps,
+            settings.drop_last,
+            world.rank,
+            world.size,
+        )
+        if train and not self.batching.epoch_length(self.train_size):
+            raise ValueError(f"--drop-last leaves nothing of the {self.train_size} training images")
+        if any(other != classes for other in world.gather(classes)) or (
+            len(set(world.gather((self.train_size, len(val.labels))))) > 1
+        ):
+            raise ValueError(f"the workers see different files in {settings.data_path}")
+
+        on_gpu = world.device.type == "cuda"
+        channels_last = on_gpu if settings.channels_last is None else settings.channels_last
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+
+        def place(model: nn.Module) -> nn.Module:
+            return model.to(world.device, memory_format=layout)  # type: ignore[call-overload]
+
+        if saved:
+            self.classifier = classifier.restore(saved, place, settings)
+        else:
+            self.classifier = classifier.start(settings, classes, place, self.log.say)
+        self.model = self.classifier.model
+        self.stepper = Stepper(self.model, settings, world, self.log.say)
+        if saved:
+            optim.restore(self.stepper.optimizer, saved["optimizer"])
+            if saved["scaler"]:
+                self.stepper.scaler.load_state_dict(saved["scaler"])
+        how, dtype = self.classifier.description.preprocessing, self.classifier.example().dtype
+        self.feed = Feed(train, val, how, settings, world, self._skip, dtype, layout)
+        world.on_main(self._open_output)
+
+    def _open_output(self) -> None:
+        if output := self.settings.output:
+            try:
+                output.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=output).close()
+            except OSError as error:
+                raise OSError(f"cannot write to --output-dir {output}: {error.strerror}") from error
+            if not self.settings.resume and (output / checkpoint.LATEST).exists():
+                self.log.say(f"{output} holds an earlier run; --resume auto would continue it")
+            self.log.record_in(output, self.progress.step)
+
+    def fill_cache(self) -> None:
+        self.log.say("Decoding the images into memory")
+        if not self.feed.fill_cache(cache.memory_budget(self.world)):
+            self.log.say("The training images do not fit in memory; reading them from disk")
+
+    def evaluate(self, model: Callable[..., Any], title: str) -> Score:
+        total = len(self.feed.val.labels) / self.world.size / self.settings.eval_batch_size
+        batches = self.log.track(self.feed.validation(), title, math.ceil(total))
+        # Shares differ in length, so workers agree on a stop only afterwards.
+        score = evaluate(model, itertools.takewhile(self._may_go_on, batches), self.world)
+        self.check_stop()
+        if not score["images"]:
+            raise ValueError("none of the validation images can be read")
+        return score
+
+    def _may_go_on(self, _batch: Any) -> bool:
+        return not self.stop.number
+
+    def check_stop(self) -> None:
+        if number := int(self.world.max([self.stop.number])[0]):
+            raise Interrupted(number)
+
+    def _skip(self, faults: dict[str, str]) -> None:
+        for name in sorted(faults.keys() - self._skipped):
+            self.log.say_anyway(f"Skipping {name}: {faults[name]}")
+        self._skipped.update(faults)
+
+    def skipped(self) -> list[str]:
+        """The files that any worker could not read."""
+        self._skipped.update(*self.world.gather(self._skipped))
+        return sorted(self._skipped)
+
+    def check_finite(self) -> None:
+        if not torch.stack([p.isfinite().all() for p in self.model.parameters()]).all():
+            raise ValueError(
+                f"the weights became NaN or infinite by step {self.progress.step}, and were not "
+                "saved; try a lower learning rate or --clip-grad-norm"
+            )
+
+    def workers_agree(self) -> bool:
+        digest = hashlib.sha256()
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return len(set(self.world.gather(digest.digest()))) == 1
+
+    def save(self, *names: str) -> None:
+        """Write a checkpoint under these names. All workers must call this."""
+        self.check_finite()
+        self.progress.skipped = self.skipped()
+        content = {
+            "model": self.model.state_dict(),
+            "optimizer": self.stepper.optimizer.state_dict(),
+            "scaler": self.stepper.scaler.state_dict(),
+            "progress": dataclasses.asdict(self.progress),
+            "args": dataclasses.asdict(self.settings),
+        }
+        self._write(content, names)
+
+    def save_float(self, name: str) -> None:
+        self._write({"model": self.classifier.float_state()}, [name])
+
+    def _write(self, content: dict[str, Any], names: Iterable[str]) -> None:
+        if output := self.settings.output:
+            content["description"] = self.classifier.description.to_dict()
+            paths = [output / name for name in names]
+            self.world.on_main(lambda: checkpoint.save(content, paths))
+
+
+def _progress(settings: Settings, world: World, saved: dict[str, Any] | None) -> Progress:
+    by_worker = settings.batch_size * world.size * settings.accumulation_steps
+    progress = saved["progress"] if saved else {}
+    return Progress(**{**progress, "global_batch_size": settings.global_batch_size or by_worker})
+
+
+def _find_images(
+    settings: Settings, saved: dict[str, Any] | None, say: Callable[[str], None]
+) -> tuple[list[str], folder.Images | None, folder.Images]:
+    """The class names, the training images unless none are needed, and the validation images."""
+    path = settings.data_path
+    if path is None:
+        return digits.CLASSES, digits.Digits(train=True), digits.Digits(train=False)
+    known = saved["description"]["classes"] if saved else None
+    val_root = folder.find_split(path, folder.VAL_NAMES)
+    if known and saved and settings.test_only and saved["progress"]["phase"] == "qat":
+        return known, None, folder.Folder(val_root, known, say)
+    train_root = folder.find_split(path, folder.TRAIN_NAMES)
+    classes = folder.find_classes(train_root)
+    if known not in (None, classes):
+        raise ValueError(
+            f"{train_root} has other classes than {settings.resume} was trained on; "
+            "to start from its weights, pass it as --weights"
+        )
+    train = folder.Folder(train_root, classes, say)
+    # A stray folder would take a label and shift all later ones.
+    if len(empty := np.setdiff1d(np.arange(len(classes)), train.labels)):
+        raise ValueError(f"{train_root / classes[empty[0]]} has no images; fill or remove it")
+    return classes, train, folder.Folder(val_root, classes, say)

@@ -1,0 +1,62 @@
+"""Optimizers, and learning rates as a function of where the run stands."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from qatsync.train.settings import Settings
+
+
+def create(model: nn.Module, settings: Settings, device: torch.device) -> Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    # Fused optimizers read their rate from a tensor, so it can change under a CUDA graph. With
+    # fp16, fused SGD would leave its momentum uninitialised when the first step overflows.
+    fused = device.type == "cuda" and settings.amp != "fp16"
+    options: dict[str, Any] = {"lr": 0.0, "weight_decay": settings.weight_decay}
+    if fused:
+        options.update(lr=torch.zeros((), device=device), fused=True)
+    if settings.opt == "adamw":
+        groups = [
+            {"params": [p for p in parameters if p.dim() > 1]},
+            {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, capturable=fused, **options)
+    nesterov = settings.opt == "sgd_nesterov"
+    return torch.optim.SGD(parameters, momentum=settings.momentum, nesterov=nesterov, **options)
+
+
+def restore(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Load the moments only. The options belong to this run's flags and device."""
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": saved["state"]})
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if name != "step" and isinstance(value, Tensor):
+                # Fused kernels need the parameter's memory format.
+                state[name] = torch.empty_like(parameter).copy_(value)
+
+
+def set_rate(optimizer: Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+
+
+def rate(settings: Settings, phase: str, start: float, end: float) -> float:
+    """The learning rate of a step that goes from ``start`` to ``end``, both in epochs."""
+    if phase == "float":
+        usual = 1e-3 if settings.opt == "adamw" else 1e-2
+        peak = usual if settings.float_lr is None else settings.float_lr
+        epochs, warmup = settings.float_epochs, settings.float_warmup_epochs
+        warmup = epochs / 10 if warmup is None else warmup
+    else:
+        peak, epochs, warmup = settings.lr, settings.epochs, settings.lr_warmup_epochs
+    if start < warmup:
+        return peak * min(1.0, end / warmup)
+    if phase == "qat" and settings.lr_scheduler == "step":
+        return peak * settings.lr_gamma ** (start // settings.lr_step_size)
+    return peak * (1 + math.cos(math.pi * (start - warmup) / (epochs - warmup))) / 2

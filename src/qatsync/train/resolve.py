@@ -1,0 +1,115 @@
+"""Settings come from the command line, else from a checkpoint, else from the defaults."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from qatsync.train import checkpoint, weights
+from qatsync.train.flags import QBACKENDS
+from qatsync.train.settings import Settings
+
+DIGITS_JOB = {
+    "model": "qatsync.train.data.digits:network",
+    "cache_dataset": True,
+    "workers": 0,
+    "augment": "pad-crop",
+    "image_size": 16,
+    "opt": "adamw",
+    "float_epochs": 10,
+    "float_lr": 0.01,
+    "epochs": 3,
+    "lr": 3e-4,
+    "lr_scheduler": "cosine",
+    "num_observer_update_epochs": 2,
+    "num_batch_norm_update_epochs": 1,
+    "device": "cpu",
+    "nproc": 2,
+    "print_freq": 100,
+    "output_dir": "runs/digits",
+}
+
+# These describe one invocation, so a resumed run does not inherit them.
+_NOT_INHERITED = {
+    *("device", "nproc", "world_size", "dist_url", "compile", "cuda_graph", "channels_last"),
+    *("output_dir", "resume", "test_only", "post_training_quantize", "export"),
+}
+# The saved state has no meaning under another value of these.
+_FIXED = ("model", "recipe", "target", "opt", "seed")
+
+
+def resolve(given: dict[str, Any], launched: bool = False) -> Settings:
+    """``given`` holds the flags that were typed. ``launched`` means under torchrun or srun."""
+    given = _without_aliases(given)
+    if given.get("resume") == "auto":
+        given["resume"] = _latest_checkpoint(given)
+    if given.get("resume"):
+        inherited = _from_checkpoint(given)
+    elif weights.is_file(given.get("weights")):
+        inherited = weights.model_setting(given["weights"])
+    else:
+        inherited = {}
+    values = inherited | given
+    if values.get("data_path") is None:
+        values = DIGITS_JOB | ({"nproc": None} if launched else {}) | values
+    else:
+        values["data_path"] = os.path.abspath(values["data_path"])
+    settings = Settings.from_dict(values)
+    _check(settings)
+    return settings
+
+
+def _without_aliases(given: dict[str, Any]) -> dict[str, Any]:
+    given = dict(given)
+    for name in ("data_path", "weights", "output_dir", "resume"):
+        if name in given:
+            given[name] = os.path.expanduser(given[name])
+    if "model" in given:
+        given["model"] = given["model"].removeprefix("quantized_")
+    for flag in ("qbackend", "backend"):
+        target = QBACKENDS.get(given.get(flag, ""))
+        if target and given.setdefault("target", target) != target:
+            raise ValueError(
+                f"--{flag} {given[flag]} means --target {target}, but another flag asks for "
+                f"{given['target']}; give only one"
+            )
+    if "batch_size" in given and "global_batch_size" in given:
+        raise ValueError("give either --batch-size or --global-batch-size, not both")
+    return given
+
+
+def _latest_checkpoint(given: dict[str, Any]) -> str:
+    default = Settings.output_dir if "data_path" in given else DIGITS_JOB["output_dir"]
+    path = Path(given.get("output_dir", default), checkpoint.LATEST)
+    return str(path) if path.exists() else ""
+
+
+def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
+    path = Path(given["resume"])
+    saved = checkpoint.load(path)
+    before = dataclasses.asdict(Settings.from_dict(saved["args"]))
+    for name in _FIXED:
+        if given.get(name, before[name]) != before[name]:
+            raise ValueError(
+                f"{path} was trained with --{name} {before[name]}, not {given[name]}; "
+                "to start a new run from its weights, pass it as --weights"
+            )
+    if given.get("post_training_quantize") and saved["progress"]["qat_steps"]:
+        raise ValueError(f"{path} has had QAT; to calibrate it afresh, pass it as --weights")
+    values = {name: value for name, value in before.items() if name not in _NOT_INHERITED}
+    values["output_dir"] = str(path.parent)
+    # A step keeps its size on any number of workers, unless the user asks for another.
+    resized = given.get("batch_size", before["batch_size"]) != before["batch_size"]
+    values["global_batch_size"] = None if resized else saved["progress"]["global_batch_size"]
+    return values
+
+
+def _check(settings: Settings) -> None:
+    if settings.test_only and settings.post_training_quantize:
+        raise ValueError("give either --test-only or --post-training-quantize, not both")
+    if settings.start_epoch > settings.epochs:
+        raise ValueError(f"--start-epoch {settings.start_epoch} is past --epochs {settings.epochs}")
+    if settings.opt == "sgd_nesterov" and settings.momentum == 0:
+        raise ValueError("--opt sgd_nesterov needs a --momentum above 0")
+    if (settings.global_batch_size or settings.accumulation_steps) < settings.accumulation_steps:
+        raise ValueError("--global-batch-size is smaller than --accumulation-steps")

@@ -1,0 +1,93 @@
+"""What a run is told to do. flags.py says what each field means."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    data_path: str | None = None
+    cache_dataset: bool = False
+    workers: int = 16
+    augment: str = "resized-crop"
+    random_erase: float = 0.0
+    # None stands for the model's own value.
+    image_size: int | None = None
+    train_crop_size: int | None = None
+    val_resize_size: int | None = None
+    val_crop_size: int | None = None
+    interpolation: str | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+
+    model: str = "mobilenet_v2"
+    weights: str | None = None
+
+    recipe: str = "int8"
+    target: str = "onnxruntime"
+    num_calibration_batches: int = 32
+    num_observer_update_epochs: int = 4
+    num_batch_norm_update_epochs: int = 3
+    post_training_quantize: bool = False
+    test_only: bool = False
+
+    epochs: int = 90
+    start_epoch: int = 0
+    batch_size: int = 32
+    global_batch_size: int | None = None
+    accumulation_steps: int = 1
+    eval_batch_size: int = 128
+    drop_last: bool = False
+    opt: str = "sgd"
+    lr: float = 1e-4
+    momentum: float = 0.9
+    weight_decay: float = 1e-4
+    lr_scheduler: str = "step"
+    lr_step_size: int = 30
+    lr_gamma: float = 0.1
+    lr_warmup_epochs: float = 0.0
+    label_smoothing: float = 0.0
+    clip_grad_norm: float | None = None
+    seed: int = 0
+
+    float_epochs: int = 0
+    float_lr: float | None = None
+    float_warmup_epochs: float | None = None
+
+    device: str | None = None
+    nproc: int | None = None
+    world_size: int = 1
+    dist_url: str = "env://"
+    dist_timeout: float = 1800.0
+    find_unused_parameters: bool = False
+    amp: str = "off"
+    # None stands for on with a GPU, off without.
+    compile: bool | None = None
+    cuda_graph: bool = True
+    channels_last: bool | None = None
+
+    output_dir: str = "."
+    resume: str = ""
+    checkpoint_every: int = 1000
+    print_freq: int = 10
+    export: bool = True
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Settings":
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in values.items() if name in names})
+
+    @property
+    def output(self) -> Path | None:
+        """The folder to write to, or None for a run that leaves no files."""
+        return Path(self.output_dir) if self.output_dir and not self.test_only else None
+
+    @property
+    def runs_qat(self) -> bool:
+        return not (self.test_only or self.post_training_quantize)
+
+    @property
+    def runs_float(self) -> bool:
+        return self.float_epochs > 0 and not self.test_only

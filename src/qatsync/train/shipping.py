@@ -1,0 +1,71 @@
+"""The exported file: writing it, and measuring it on ONNX Runtime."""
+
+import dataclasses
+import json
+import logging
+import statistics
+import time
+import warnings
+from pathlib import Path
+
+import onnxruntime
+import torch
+from torch import Tensor
+
+import qatsync
+from qatsync.train import checkpoint
+from qatsync.train.classifier import Classifier, logits
+
+_TIMING_SECONDS = 1.0
+
+
+def export(classifier: Classifier, path: Path) -> None:
+    """Write the model, and beside it what a program needs in order to call it."""
+    qatsync.export(classifier.model, classifier.example(), path)
+    description = classifier.description
+    how = dataclasses.asdict(description.preprocessing)
+    del how["train_crop_size"]
+    text = json.dumps({"classes": description.classes, **how}, indent=2)
+    checkpoint.write_atomically(path.with_suffix(".json"), f"{text}\n".encode())
+
+
+def export_float(classifier: Classifier, path: Path) -> None:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    image = classifier.example()[:1].cpu()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            classifier.float_copy(), (image,), path, dynamo=True, external_data=False, verbose=False
+        )
+
+
+def megabytes(path: Path) -> float:
+    return path.stat().st_size / 1e6
+
+
+class Session:
+    """An ONNX file on a given number of CPU threads, with ONNX Runtime's other defaults."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        self._input = self._session.get_inputs()[0].name
+
+    def __call__(self, images: Tensor) -> Tensor:
+        outputs = self._session.run(None, {self._input: images.cpu().contiguous().numpy()})
+        return torch.from_numpy(logits(outputs))
+
+
+def latencies(paths: list[Path], image: Tensor) -> list[float]:
+    """Median milliseconds on one thread. The files take turns, so they meet the same load."""
+    sessions = [Session(path, threads=1) for path in paths]
+    image = image.cpu()
+    times: list[list[float]] = [[] for _ in paths]
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while len(times[0]) < 5 or (len(times[0]) < 200 and time.perf_counter() < deadline):
+        for session, seen in zip(sessions, times, strict=True):
+            session(image)  # brings its weights back into the cache
+            start = time.perf_counter()
+            session(image)
+            seen.append(time.perf_counter() - start)
+    return [1000 * statistics.median(seen) for seen in times]

@@ -1,0 +1,136 @@
+"""One optimizer step, by the fastest route that is right for it."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+import qatsync
+from qatsync.train import optim
+from qatsync.train.classifier import logits
+from qatsync.train.data.feed import Batch
+from qatsync.train.graph import GraphedStep
+from qatsync.train.settings import Settings
+from qatsync.train.world import World
+
+_AMP = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Stepper:
+    def __init__(
+        self, model: nn.Module, settings: Settings, world: World, say: Callable[[str], None]
+    ) -> None:
+        self._model, self._settings, self._world, self._say = model, settings, world, say
+        device, on_gpu = world.device, world.device.type == "cuda"
+        self._eager = _distributed(model, settings) if world.size > 1 else model
+        compiles = on_gpu if settings.compile is None else settings.compile
+        self._fast = torch.compile(self._eager, dynamic=False) if compiles else self._eager
+        self.scaler = torch.amp.GradScaler(device.type, enabled=settings.amp == "fp16")
+        self._graphs = on_gpu and settings.cuda_graph and world.size == 1 and settings.amp != "fp16"
+        self.graphed: GraphedStep | None = None
+        self.optimizer = optim.create(model, settings, device)
+        # Loss, correct answers and images, kept on the device so that no step waits for it.
+        self._totals = torch.zeros(3, dtype=torch.float64, device=device)
+
+    def __call__(self, batches: list[Batch], size: int, rate: float, usual: bool) -> None:
+        """Step on this worker's share of ``size`` images.
+
+        ``usual`` says that every worker has a full share. Other steps run eagerly, which costs
+        less than compiling and capturing for shapes that come once an epoch.
+        """
+        optim.set_rate(self.optimizer, rate)
+        if not usual:
+            self._step(self._eager, batches, size)
+        elif not self._graphs:
+            self._step(self._fast, batches, size)
+        else:
+            if self.graphed is None:
+                self.graphed = GraphedStep(lambda b: self._step(self._fast, b, size), self._say)
+            self.graphed(batches)
+
+    def forget_graph(self) -> None:
+        """Call after freezing or any other change to what a step computes."""
+        self.graphed = None
+
+    def new_optimizer(self) -> None:
+        self.optimizer = optim.create(self._model, self._settings, self._world.device)
+        self.forget_graph()
+
+    def take_totals(self) -> list[float]:
+        """Loss, correct answers and images on all workers since the last call."""
+        totals = self._totals.tolist()
+        self._totals.zero_()
+        return self._world.sum(totals)
+
+    def _step(self, forward: Callable[..., Any], batches: list[Batch], size: int) -> None:
+        for batch in batches:
+            waits = isinstance(self._eager, DistributedDataParallel) and batch is not batches[-1]
+            with self._eager.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                # DDP averages over workers. This makes it the mean over images, however split.
+                loss = self._loss(forward, batch) * (self._world.size / size)
+                self.scaler.scale(loss).backward()
+        if self._settings.clip_grad_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._settings.clip_grad_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.scaler.is_enabled():
+            # A skipped step commits nothing, and a checkpoint holds committed ranges only.
+            qatsync.update_ranges(self._model)
+        self.optimizer.zero_grad()
+
+    def _loss(self, forward: Callable[..., Any], batch: Batch) -> Tensor:
+        """The sum over the batch's images."""
+        dtype = _AMP.get(self._settings.amp)
+        try:
+            # Casts that autocast has cached must not end up in a graph.
+            with torch.autocast(self._world.device.type, dtype, bool(dtype), cache_enabled=False):
+                output = logits(forward(batch.images))
+        except RuntimeError as error:
+            if len(batch.labels) or "0 elements" not in str(error):
+                raise
+            raise ValueError(
+                "a worker was left without images in a step, and the model cannot take an empty "
+                f"batch; use --drop-last, or flatten(1) for view(n, -1). PyTorch says: {error}"
+            ) from error
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
+        smoothing = self._settings.label_smoothing
+        loss = F.cross_entropy(output, batch.labels, reduction="sum", label_smoothing=smoothing)
+        self._totals[0].add_(loss.detach())
+        self._totals[1].add_((output.argmax(1) == batch.labels).sum())
+        self._totals[2].add_(len(batch.labels))
+        return loss
+
+
+def _distributed(model: nn.Module, settings: Settings) -> DistributedDataParallel:
+    # qatsync keeps the buffers equal itself. The option's name depends on the torch version.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    wrapped = DistributedDataParallel(
+        model, find_unused_parameters=settings.find_unused_parameters, **options
+    )
+    if next(model.parameters()).is_cpu and dist.get_world_size() > 2:
+        wrapped.register_comm_hook(None, _mean_in_rank_order)
+    return wrapped
+
+
+def _mean_in_rank_order(_state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Average gradients so that a resumed run rounds as the uninterrupted one does.
+
+    A ring adds in an order that depends on the place in the bucket, and DDP rearranges its
+    buckets after a process's first step.
+    """
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+
+    def mean(done: torch.futures.Future[Any]) -> Tensor:
+        done.wait()  # raises if a worker is gone
+        return sum(parts[1:], parts[0]) / len(parts)
+
+    return gathered.then(mean)

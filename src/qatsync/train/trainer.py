@@ -1,0 +1,212 @@
+"""The run, top to bottom: float epochs, calibration, QAT, export, and the table."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+from torch.optim.swa_utils import update_bn
+
+import qatsync
+from qatsync.train import checkpoint, classifier, table
+from qatsync.train.epoch import seed_of, train_epoch
+from qatsync.train.evaluate import Score
+from qatsync.train.job import Job
+from qatsync.train.settings import Settings
+from qatsync.train.signals import Interrupted
+from qatsync.train.world import World
+
+_EXPORT_TOLERANCE = 1.0  # points of top-1
+
+
+def train(settings: Settings, world: World) -> int:
+    job = Job(settings, world)
+    _introduce(job)
+    if settings.cache_dataset:
+        job.fill_cache()
+    if settings.test_only:
+        job.progress.scores.clear()  # They may be from other images.
+    try:
+        with job.stop.listening():
+            if job.progress.phase == "float":
+                _train_float(job)
+                _calibrate(job)
+            if settings.runs_qat:
+                _train_qat(job)
+            job.check_stop()
+    except Interrupted as interruption:
+        _save_and_stop(job, interruption)
+        return interruption.exit_status
+    _finish(job)
+    return 0
+
+
+def _introduce(job: Job) -> None:
+    settings, progress, about = job.settings, job.progress, job.classifier.description
+    job.log.say(
+        f"{settings.data_path or 'Digits from scikit-learn'}: {len(about.classes)} classes, "
+        f"{job.train_size} training and {len(job.feed.val.labels)} validation images"
+    )
+    job.log.say(
+        f"{about.model} at {about.preprocessing.val_crop_size} px, {about.recipe} for "
+        f"{about.target}, on {job.world.size} x {job.world.device.type}, "
+        f"{progress.global_batch_size} images a step"
+    )
+    if settings.resume and not settings.test_only:
+        job.log.say(
+            f"Resuming {settings.resume} in {table.ROWS[progress.phase]} epoch {progress.epoch}, "
+            f"after {progress.position} images"
+        )
+
+
+def _train_float(job: Job) -> None:
+    # The model is prepared already, so its batch norm spans all workers here too.
+    with qatsync.disabled(job.model):
+        while job.settings.runs_float and job.progress.epoch < job.settings.float_epochs:
+            _epoch(job, job.settings.float_epochs)
+            job.save(checkpoint.LATEST)
+        if job.progress.step:
+            job.save_float("float.pth")
+        elif job.settings.runs_qat and classifier.is_untrained(job.settings):
+            # Calibration runs in eval mode, where initial statistics would give useless ranges.
+            update_bn(_calibration_images(job), job.model)
+        if "float" not in job.progress.scores:
+            _score(job, "float")
+
+
+def _calibrate(job: Job) -> None:
+    with qatsync.calibrate(job.model):
+        for images in _calibration_images(job):
+            job.model(images)
+    _score(job, "calibrated")
+    progress = job.progress
+    progress.phase, progress.epoch = "qat", job.settings.start_epoch
+    progress.position, progress.totals = 0, [0.0] * 3
+    job.stepper.new_optimizer()
+    if job.settings.runs_qat:
+        job.save(checkpoint.LATEST)
+
+
+def _calibration_images(job: Job) -> Iterator[Tensor]:
+    seed = seed_of(job, "calibration", 0)
+    steps = job.batching.plan(job.train_size, seed)[: job.settings.num_calibration_batches]
+    shares = [share for step in steps for share in step.shares]
+    # Every worker has as many shares, so they can agree on a stop between any two.
+    for batch in job.log.track(job.feed.training(shares, seed), "calibrating", len(shares)):
+        job.check_stop()
+        if job.model.training or len(batch.images):
+            yield batch.images
+
+
+def _train_qat(job: Job) -> None:
+    settings, progress = job.settings, job.progress
+    frozen = (False, False)
+    while progress.epoch < settings.epochs:
+        due = (
+            progress.epoch >= settings.num_observer_update_epochs,
+            progress.epoch >= settings.num_batch_norm_update_epochs,
+        )
+        if due != frozen:
+            frozen = due
+            qatsync.freeze(job.model, ranges=due[0], batch_norm=due[1])
+            job.stepper.forget_graph()
+            parts = [name for name, on in zip(("ranges", "batch norm"), due, strict=True) if on]
+            job.log.say(f"Frozen: {' and '.join(parts)}")
+        names = [f"model_{progress.epoch}.pth"]
+        top1 = _epoch(job, settings.epochs)["top1"]
+        if progress.best_top1 is None or top1 > progress.best_top1:
+            progress.best_top1 = top1
+            names.append("best.pth")
+        # The one to resume from goes last, so that a kill in between loses none of the others.
+        job.save(*names, checkpoint.LATEST)
+
+
+def _epoch(job: Job, epochs: int) -> Score:
+    progress, start = job.progress, time.perf_counter()
+    title = f"{table.ROWS[progress.phase]} epoch {progress.epoch}"
+    progress.scores.pop(progress.phase, None)
+    train_epoch(job, title)
+    score = _score(job, progress.phase, announce=False)
+    loss, correct, images = progress.totals
+    job.log.say(
+        f"{title} ({progress.epoch + 1} of {epochs}): train loss {loss / images:.4f}, "
+        f"top-1 {100 * correct / images:.2f}%; validation loss {score['loss']:.4f}, "
+        f"top-1 {score['top1']:.2f}%; {time.perf_counter() - start:.1f} s"
+    )
+    progress.epoch, progress.position, progress.totals = progress.epoch + 1, 0, [0.0] * 3
+    return score
+
+
+def _score(job: Job, row: str, announce: bool = True) -> Score:
+    score = job.progress.scores[row] = job.evaluate(job.model.eval(), "evaluating")
+    job.log.record("val", job.progress.step, score, model=row, epoch=job.progress.epoch)
+    if announce:
+        job.log.say(f"{table.ROWS[row]}: validation top-1 {score['top1']:.2f}%")
+    return score
+
+
+def _save_and_stop(job: Job, interruption: Interrupted) -> None:
+    # Before the first step there is nothing to save, and an older checkpoint to lose.
+    if job.settings.output and job.progress.step:
+        job.save(checkpoint.LATEST)
+        path = job.settings.output / checkpoint.LATEST
+        job.log.say(f"Stopped by {interruption} and saved. To continue, add --resume {path}")
+    else:
+        job.log.say(f"Stopped by {interruption}, with nothing to save")
+
+
+def _finish(job: Job) -> None:
+    settings, scores = job.settings, job.progress.scores
+    final = "qat" if job.progress.qat_steps else "calibrated"
+    if final not in scores:
+        _score(job, final)
+    if settings.post_training_quantize:
+        job.save("quantized_post_train_model.pth")
+    if job.world.size > 1:
+        if job.workers_agree():
+            job.log.say(f"All {job.world.size} workers hold bit-identical models")
+        else:
+            job.log.say("Warning: the workers' models differ; worker 0's is the one kept")
+    if settings.export:
+        _ship(job)
+    skipped = job.skipped()
+    for row, score in scores.items():
+        job.log.record("result", job.progress.step, {**score, "skipped": len(skipped)}, model=row)
+    job.log.say(f"\n{table.render(scores)}")
+    if skipped:
+        job.log.say(f"Unreadable images skipped: {len(skipped)}")
+    gap = scores[final]["top1"] - scores.get("exported", scores[final])["top1"]
+    if gap > _EXPORT_TOLERANCE:
+        job.log.say(f"Warning: the exported file is {gap:.2f} points behind the trained model")
+    if settings.output and settings.export:
+        job.log.say(f"The model is {settings.output / 'model.onnx'}")
+
+
+def _ship(job: Job) -> None:
+    from qatsync.train import shipping
+
+    job.log.say("Exporting")
+    with tempfile.TemporaryDirectory(prefix="qatsync-") as name:
+        scratch = Path(name)
+        path = (job.settings.output or scratch) / "model.onnx"
+
+        def export() -> bytes:
+            shipping.export(job.classifier, path)
+            return path.read_bytes()
+
+        # Other machines may not see worker 0's disk.
+        local = scratch / "received.onnx"
+        local.write_bytes(job.world.on_main(export))
+        score = job.evaluate(shipping.Session(local, job.world.cores), "ONNX Runtime")
+        job.progress.scores["exported"] = score
+
+        def compare() -> None:
+            files = {"float": scratch / "float.onnx", "exported": path}
+            shipping.export_float(job.classifier, files["float"])
+            times = shipping.latencies(list(files.values()), job.classifier.example()[:1])
+            for (row, file), latency in zip(files.items(), times, strict=True):
+                figures = {"megabytes": shipping.megabytes(file), "latency_ms": latency}
+                job.progress.scores.setdefault(row, {}).update(figures)
+
+        job.world.on_main(compare)

@@ -1,0 +1,111 @@
+"""Float weights, from files as people save them."""
+
+import argparse
+import os
+import pathlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from qatsync._imports import require
+from qatsync.train import checkpoint
+
+_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".tar", ".safetensors")
+_CONTAINERS = ("model", "state_dict", "model_state_dict", "net")
+_WRAPPERS = ("module.", "_orig_mod.", "model.")
+# Training scripts store their arguments beside the weights.
+_HARMLESS = (argparse.Namespace, pathlib.PosixPath)
+
+
+@dataclass(frozen=True)
+class Weights:
+    state: dict[str, Tensor]
+    source: str
+    # Only qatsync's own files say what model they are for.
+    description: dict[str, Any] | None = None
+
+
+def is_file(weights: str | None) -> TypeGuard[str]:
+    """Whether ``--weights`` means a file rather than a name."""
+    if not weights:
+        return False
+    return weights.lower().endswith(_SUFFIXES) or os.sep in weights or os.path.isfile(weights)
+
+
+def model_setting(name: str) -> dict[str, str]:
+    """The --model that a file implies."""
+    description = read(name).description
+    return {"model": description["model"]} if description else {}
+
+
+def read(name: str) -> Weights:
+    path = Path(name)
+    if path.suffix.lower() == ".safetensors" and path.is_file():
+        content = _read_safetensors(path)
+    else:
+        content = checkpoint.read(path, _HARMLESS)
+    if checkpoint.is_ours(content):
+        checkpoint.verify(path, content)
+        return Weights(content["model"], name, content["description"])
+    if isinstance(content, Mapping):
+        for state in (*(content.get(key) for key in _CONTAINERS), content):
+            if isinstance(state, Mapping) and any(map(torch.is_tensor, state.values())):
+                return Weights({k: v for k, v in state.items() if torch.is_tensor(v)}, name)
+    raise ValueError(f"{path} holds no weights, bare or under one of {', '.join(_CONTAINERS)}")
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    safetensors = require("safetensors", "train")
+    try:
+        return require("safetensors.torch", "train").load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or not a safetensors file: {error}") from error
+
+
+def load_into(model: nn.Module, weights: Weights, head: str | None, spare: tuple[str, ...]) -> bool:
+    """Load strictly, but for a ``head`` of another size and keys that start with a ``spare``.
+
+    Returns whether the head was loaded.
+    """
+    wanted = model.state_dict()
+    state = _unwrapped(weights.state, wanted)
+    # The ranges in a qatsync checkpoint are no part of the float model.
+    extra = [] if weights.description else [key for key in state if key not in wanted]
+    extra = [key for key in extra if not key.startswith(spare)]
+    unfit = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
+    new_head = [key for key in unfit if key.rpartition(".")[0] == head]
+    old_counters = [key for key in unfit if key.endswith("num_batches_tracked")]
+    faults = [
+        f"{key} is {_shape(state[key])}, not {_shape(wanted[key])}"
+        if key in state
+        else f"it lacks {key}"
+        for key in unfit
+        if key not in new_head + old_counters
+    ] + [f"the model has no {key}" for key in extra]
+    if faults:
+        more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
+        raise ValueError(f"{weights.source} does not fit this --model: {faults[0]}{more}")
+    fitting = {key: state[key] for key in wanted if key not in unfit}
+    for name, _ in model.named_parameters():
+        if name in fitting and not fitting[name].isfinite().all():
+            raise ValueError(f"{weights.source} has NaN or infinite values in {name}")
+    model.load_state_dict(wanted | fitting)
+    return not new_head
+
+
+def _unwrapped(state: dict[str, Tensor], wanted: Mapping[str, Any]) -> dict[str, Tensor]:
+    def bare(key: str) -> str:
+        key = key.replace("._orig_mod.", ".")
+        while key not in wanted and key.startswith(_WRAPPERS):
+            key = key.partition(".")[2]
+        return key
+
+    return {bare(key): value for key, value in state.items()}
+
+
+def _shape(tensor: Tensor) -> str:
+    return "x".join(map(str, tensor.shape)) or "a scalar"

@@ -1,0 +1,184 @@
+import fractions
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from qatsync import cli
+from tests.train.helpers import MODELS, arguments, load, make_folder, results, tiny, train
+
+QATSYNC = [sys.executable, "-m", "qatsync"]
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("files")
+    train(make_folder(root / "data"), root / "run", "--float-epochs 1 --epochs 1")
+    whole = (root / "run/checkpoint.pth").read_bytes()
+    (root / "cut.pth").write_bytes(whole[: len(whole) // 2])
+    (root / "cut.safetensors").write_bytes(whole[:50])
+    weight = load(root / "run/checkpoint.pth")["model"]["3.weight"].numpy().tobytes()
+    (root / "rotten.pth").write_bytes(whole.replace(weight, weight[::-1]))
+    torch.save({**load(root / "run/checkpoint.pth"), "version": 99}, root / "future.pth")
+    torch.save({"model": tiny(3).state_dict(), "epoch": 1}, root / "foreign.pth")
+    torch.save({"model": fractions.Fraction(1)}, root / "objects.pth")
+    make_folder(root / "other", 1, 1, classes=("a", "b", "c"))
+    make_folder(root / "no-val", 1, 1, val_name="holdout")
+    (make_folder(root / "stray", 1, 1) / "train/New Folder").mkdir()
+    return root
+
+
+def refusal(argv, capsys):
+    capsys.readouterr()
+    try:
+        status = cli.main(argv)
+    except SystemExit as stop:
+        status = stop.code
+    assert status != 0
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data-path {}/nowhere", "nowhere is not a folder"),
+        ("--data-path {}/no-val", "no folder named val or valid"),
+        ("--data-path {}/data/train", "no folder named train"),
+        ("--data-path {}/stray", "New Folder has no images"),
+        ("--model resnet_18", "did you mean resnet18?"),
+        ("--model no.such:thing", "cannot import"),
+        ("--model os:getcwd", "returned a str"),
+        (f"--model {MODELS}:load", "must need no argument"),
+        ("--model squeezenet1_1", "cannot take RGB images of 8 x 8"),
+        ("--model resnet18 --weights V9", "IMAGENET1K_V1"),
+        ("--model timm/resnet18.nope", "a1_in1k"),
+        ("--weights {}/none.pth", "does not exist"),
+        ("--weights {}/cut.pth", "truncated"),
+        ("--weights {}/cut.safetensors", "truncated"),
+        ("--weights {}/objects.pth", "Fraction"),
+        ("--resume {}/cut.pth", "truncated"),
+        ("--resume {}/rotten.pth", "checksum"),
+        ("--resume {}/future.pth", "format 99"),
+        ("--resume {}/foreign.pth", "not a qatsync checkpoint"),
+        ("--resume {}/run/float.pth", "--weights"),
+        ("--resume {}/run/checkpoint.pth --opt adamw", "trained with --opt sgd"),
+        ("--resume {0}/run/checkpoint.pth --data-path {0}/other", "other classes"),
+        ("--output-dir {}/cut.pth/out", "cannot write to --output-dir"),
+        ("--recipe int9", "int9"),
+        ("--target toaster", "toaster"),
+        ("--target tensorrt --qbackend x86", "give only one"),
+        ("--device gpu", "cpu, cuda"),
+        ("--device cuda:99", "GPUs"),
+        ("-b 0", "1 or more"),
+        ("--lr nan", "a number"),
+        ("--epochs 1.5", "whole number"),
+        ("-b 100 --drop-last", "leaves nothing"),
+        ("--start-epoch 7", "past --epochs"),
+        ("--bogus", "unrecognized"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_no_files(files, tmp_path, capsys, flags, message):
+    argv = arguments(files / "data", tmp_path / "out", flags.format(files))
+    assert message in refusal(argv, capsys)
+    assert not (tmp_path / "out").exists()
+
+
+def test_export_refuses_what_it_cannot_use(files, capsys):
+    assert "truncated" in refusal(["export", f"{files}/cut.pth"], capsys)
+    assert "not a qatsync checkpoint" in refusal(["export", f"{files}/foreign.pth"], capsys)
+    checkpoint = f"{files}/run/checkpoint.pth"
+    assert ".onnx" in refusal(["export", checkpoint, "-o", checkpoint], capsys)
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    assert f"usage: qatsync {command}" in capsys.readouterr().out
+
+
+def run(command, **options):
+    return subprocess.run(
+        command, capture_output=True, text=True, env=ENVIRONMENT, timeout=600, **options
+    )
+
+
+def test_the_default_job(tmp_path):
+    done = run([*QATSYNC, "train"], cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "All 2 workers hold bit-identical models" in done.stdout
+    rows = results(tmp_path / "runs/digits")
+    assert set(rows) == {"float", "calibrated", "qat", "exported"}
+    assert all(row["top1"] > 96 and row["images"] == 450 for row in rows.values())
+    assert rows["exported"]["megabytes"] < rows["float"]["megabytes"] / 2
+
+
+def test_ctrl_c_on_several_workers_saves_and_leaves_no_process(files, tmp_path):
+    argv = arguments(files / "data", tmp_path, "--nproc 2 -j 1 --epochs 9999")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(QATSYNC + argv, env=ENVIRONMENT, process_group=0, **pipes) as process:
+        try:
+            assert any(line.startswith("QAT epoch 1") for line in process.stdout)
+            children = psutil.Process(process.pid).children(recursive=True)
+            os.killpg(process.pid, signal.SIGINT)
+            output, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, errors) == (130, "")
+    assert "Stopped by SIGINT and saved" in output
+    assert_all_end(children)
+
+
+def assert_all_end(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 20
+    while any(map(running, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["launcher", "worker"])
+def test_a_killed_process_takes_the_others_along(files, tmp_path, victim):
+    argv = arguments(files / "data", tmp_path, "--nproc 2 --epochs 9999")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(QATSYNC + argv, env=ENVIRONMENT, **pipes) as process:
+        try:
+            assert any(line.startswith("QAT epoch 1") for line in process.stdout)
+            children = psutil.Process(process.pid).children()
+            workers = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+            (process if victim == "launcher" else workers[1]).kill()
+            errors = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert victim == "launcher" or errors == "qatsync: error: worker 1 was killed by SIGKILL\n"
+    assert_all_end(children)
+
+
+@pytest.mark.slow
+def test_bad_input_on_several_workers_is_still_one_line(tmp_path):
+    done = run(QATSYNC + arguments(tmp_path / "nowhere", tmp_path, "--nproc 2"))
+    assert done.returncode == 1
+    assert done.stderr == f"qatsync: error: --data-path {tmp_path}/nowhere is not a folder\n"
+
+
+@pytest.mark.parametrize("launcher", ["run", pytest.param("launch", marks=pytest.mark.slow)])
+def test_under_torchrun_and_the_old_launcher(files, tmp_path, launcher):
+    command = [sys.executable, "-m", f"torch.distributed.{launcher}", "--standalone"]
+    command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "qatsync"]
+    done = run(command + arguments(files / "data", tmp_path, "--sync-bn --qbackend qnnpack"))
+    assert done.returncode == 0, done.stderr
+    assert "All 2 workers hold bit-identical models" in done.stdout
+    assert load(tmp_path / "model_1.pth")["progress"]["global_batch_size"] == 16

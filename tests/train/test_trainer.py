@@ -1,0 +1,148 @@
+import json
+import shutil
+
+import onnxruntime
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn import functional as F
+from torchvision import datasets, transforms
+
+from qatsync import cli
+from tests.train.helpers import (
+    CLASSES,
+    arguments,
+    assert_same_run,
+    load,
+    records,
+    results,
+    tiny,
+    train,
+)
+
+
+def validation_set(data, about):
+    """Loaded without qatsync's code."""
+    steps = [
+        transforms.Resize(about["val_resize_size"]),
+        transforms.CenterCrop(about["val_crop_size"]),
+        transforms.ToTensor(),
+        transforms.Normalize(about["mean"], about["std"]),
+    ]
+    images = datasets.ImageFolder(data / "val", transforms.Compose(steps))
+    return torch.stack([image for image, _ in images]), torch.tensor(images.targets)
+
+
+def test_a_run_learns_and_leaves_its_files(finished):
+    assert {path.name for path in finished.iterdir()} == {
+        *("float.pth", "model_0.pth", "model_1.pth", "best.pth", "checkpoint.pth"),
+        *("metrics.jsonl", "tensorboard"),
+    }
+    assert [row["top1"] > 90 for row in results(finished).values()] == [True] * 3
+    epochs = [row["top1"] for row in records(finished, "val") if row["model"] == "qat"]
+    assert load(finished / "best.pth")["progress"]["epoch"] == epochs.index(max(epochs)) + 1
+
+
+def test_the_float_row_is_the_float_models_score(finished, data):
+    saved, model = load(finished / "float.pth"), tiny(3).eval()
+    model.load_state_dict(saved["model"])
+    images, labels = validation_set(data, saved["description"]["preprocessing"])
+    rows = results(finished)
+    loss = F.cross_entropy(model(images), labels).item()
+    assert rows["float"]["loss"] == pytest.approx(loss, rel=1e-4)
+    assert rows["calibrated"]["loss"] != pytest.approx(loss, rel=1e-4)
+
+
+def test_tensorboard_shows_what_the_json_lines_hold(finished):
+    events = EventAccumulator(str(finished / "tensorboard")).Reload().Scalars("train/loss")
+    lines = records(finished, "train")
+    assert [event.step for event in events] == [line["step"] for line in lines]
+    assert [event.value for event in events] == pytest.approx([line["loss"] for line in lines])
+
+
+def test_calibration_alone_ends_in_a_file_that_export_writes_again(
+    finished, data, tmp_path, capsys
+):
+    train(data, tmp_path, f"--weights {finished}/float.pth --post-training-quantize --export")
+    table = capsys.readouterr().out
+    assert "\r" not in table
+    assert all(text in table for text in ("calibrated only", "exported, ONNX Runtime", "CPU ms"))
+    assert not (tmp_path / "checkpoint.pth").exists()
+    row = results(tmp_path)["exported"]
+    assert row["megabytes"] == (tmp_path / "model.onnx").stat().st_size / 1e6
+
+    assert cli.main(["export", str(tmp_path / "quantized_post_train_model.pth")]) == 0
+    about = json.loads((tmp_path / "model.json").read_text())
+    assert about["classes"] == list(CLASSES)
+    images, labels = validation_set(data, about)
+    for name in ("model.onnx", "quantized_post_train_model.onnx"):
+        session = onnxruntime.InferenceSession(tmp_path / name)
+        (output,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})
+        loss = F.cross_entropy(torch.from_numpy(output), labels).item()
+        assert loss == pytest.approx(row["loss"], rel=1e-3)
+
+
+def test_test_only_needs_no_training_images_and_writes_nothing(finished, data, tmp_path, capsys):
+    shutil.copytree(data / "val", tmp_path / "data/val")
+    train(tmp_path / "data", tmp_path / "out", f"--test-only --resume {finished}/checkpoint.pth")
+    row = capsys.readouterr().out.splitlines()[-1].split()
+    assert row == ["QAT", f"{results(finished)['qat']['top1']:.2f}", "100.00", "21"]
+    assert not (tmp_path / "out").exists()
+
+
+def test_things_freeze_when_the_flags_say_and_stay_frozen_on_resume(data, tmp_path):
+    train(
+        data, tmp_path, "--epochs 3 --num-observer-update-epochs 2 --num-batch-norm-update-epochs 1"
+    )
+    thawed = "--num-observer-update-epochs 9 --num-batch-norm-update-epochs 9"
+    train(data, tmp_path, f"--epochs 4 --resume auto {thawed}")
+    states = [load(tmp_path / f"model_{epoch}.pth")["model"] for epoch in range(4)]
+
+    def moved(key):
+        return [not torch.equal(states[i][key], states[i + 1][key]) for i in range(3)]
+
+    assert moved("0.weight") == [True, True, True]
+    assert moved("qatsync_ranges") == [True, False, False]
+    assert moved("1.running_mean") == [False, False, False]
+
+
+def test_start_epoch(data, tmp_path):
+    train(data, tmp_path, "--start-epoch 1 --lr-step-size 1")
+    assert [path.name for path in tmp_path.glob("model_*")] == ["model_1.pth"]
+    assert records(tmp_path, "train")[0]["lr"] == pytest.approx(0.005)
+
+
+def test_accumulation_is_one_large_batch(data, tmp_path):
+    flags = "--num-batch-norm-update-epochs 0 --global-batch-size 12 --clip-grad-norm 0.5"
+    train(data, tmp_path / "a", f"--weights {save_weights(tmp_path)} {flags}", "exact")
+    flags += " --accumulation-steps 3"
+    train(data, tmp_path / "b", f"--weights {save_weights(tmp_path)} {flags}", "exact")
+    assert_same_run(tmp_path / "a", tmp_path / "b", 1e-9)
+
+
+def save_weights(folder):
+    torch.manual_seed(1)
+    torch.save(tiny(3).state_dict(), folder / "start.pth")
+    return folder / "start.pth"
+
+
+def test_clipping_bounds_a_step(data, tmp_path):
+    flags = "--epochs 1 -b 64 --lr 1 --momentum 0 --wd 0 --clip-grad-norm 0.001 --amp fp16"
+    start = save_weights(tmp_path)
+    train(data, tmp_path, f"--weights {start} {flags}")
+    before, after = load(start), load(tmp_path / "checkpoint.pth")["model"]
+    steps = [(after[name] - before[name]).flatten() for name, _ in tiny(3).named_parameters()]
+    assert torch.cat(steps).norm().item() == pytest.approx(0.001, rel=0.01)
+
+
+def test_bf16_adamw_and_channels_last_learn(data, tmp_path):
+    flags = "--amp --opt adamw --float-epochs 6 --float-lr 0.03 --lr 1e-3 --lr-scheduler cosine"
+    train(data, tmp_path, f"{flags} --channels-last --cache-dataset --label-smoothing 0.1")
+    assert results(tmp_path)["qat"]["top1"] > 90
+
+
+def test_diverged_weights_replace_no_checkpoint(finished, data, tmp_path, capsys):
+    shutil.copy(finished / "checkpoint.pth", tmp_path)
+    assert cli.main(arguments(data, tmp_path, "--resume auto --epochs 3 --lr 1e30")) == 1
+    assert "NaN or infinite" in capsys.readouterr().err
+    assert_same_run(finished, tmp_path)
