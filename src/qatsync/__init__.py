@@ -1,1 +1,23 @@
 """Quantization-aware training of unmodified PyTorch models, on one worker or many."""
+
+from qatsync.model.calibrate import calibrate
+from qatsync.model.commit import update_ranges
+from qatsync.model.controls import disabled, freeze, ranges, unfreeze
+from qatsync.model.prepare import prepare
+from qatsync.model.summary import summary
+from qatsync.quant.formats import Activations, Weights
+from qatsync.quant.recipe import Recipe
+
+__all__ = [
+    "Activations",
+    "Recipe",
+    "Weights",
+    "calibrate",
+    "disabled",
+    "freeze",
+    "prepare",
+    "ranges",
+    "summary",
+    "unfreeze",
+    "update_ranges",
+]

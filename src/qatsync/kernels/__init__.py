@@ -1,0 +1,1 @@
+"""Triton kernels for eager CUDA. Importing any of them imports Triton."""

@@ -1,0 +1,176 @@
+"""Clamp, observe and fake-quantize an activation in one pass, keeping one bit for the backward."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qatsync.kernels.launch import launch
+from qatsync.kernels.rounding import INFINITY, SMALLEST_SCALE, divide, round_half_even
+
+_BYTES = 512  # of the bit mask, for each program; eight elements each
+
+
+@triton.jit
+def _tile(size: int, BYTES: tl.constexpr) -> tl.tensor:
+    """Offsets into the bit mask and into the tensor, and which of them exist."""
+    byte = tl.program_id(0).to(tl.int64) * BYTES + tl.arange(0, BYTES)
+    element = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
+    return byte, byte * 8 < size, element, element < size
+
+
+@triton.jit
+def _raise_to(pointer: tl.tensor, value: tl.tensor) -> None:
+    # Few programs hold a new extreme, and a load costs far less than a contended atomic.
+    if value > tl.load(pointer):
+        tl.atomic_max(pointer, value + 0.0, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["row"])
+def _forward(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    bits_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
+    row: int,
+    size: int,
+    QMIN: tl.constexpr,
+    QMAX: tl.constexpr,
+    FLOOR: tl.constexpr,
+    CEILING: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> None:
+    byte, byte_exists, element, exists = _tile(size, BYTES)
+    x = tl.load(x_ptr + element, exists, other=0.0).to(tl.float32)
+    unclamped = exists
+    if FLOOR is not None:
+        unclamped &= ~(x <= FLOOR)
+        x = tl.where(x <= FLOOR, FLOOR, x)
+    if CEILING is not None:
+        unclamped &= ~(x >= CEILING)
+        x = tl.where(x >= CEILING, CEILING, x)
+    finite = tl.abs(x) < INFINITY
+
+    low = tl.minimum(tl.load(ranges_ptr + 2 * row), 0.0)
+    high = tl.maximum(tl.load(ranges_ptr + 2 * row + 1), 0.0)
+    width = tl.maximum(-low, high) if QMIN < 0 else high - low
+    scale = divide(width, QMAX * 1.0)
+    usable = (scale >= SMALLEST_SCALE) & (scale < INFINITY)
+    scale = tl.where(usable, scale, 1.0)
+    zero_point = 0.0 if QMIN < 0 else round_half_even(divide(-low, scale))
+
+    steps = round_half_even(divide(x, scale))
+    kept = tl.minimum(tl.maximum(steps, QMIN - zero_point), QMAX - zero_point)
+    quantized = finite & usable
+    tl.store(y_ptr + element, tl.where(quantized, kept * scale, x), exists)
+    if bits_ptr is not None:
+        passes = (unclamped & ((kept == steps) | ~quantized)).to(tl.int32)
+        packed = tl.sum(passes << tl.arange(0, 8)[None, :], axis=1)
+        tl.store(bits_ptr + byte, packed.to(tl.uint8), byte_exists)
+    if pending_ptr is not None:
+        _raise_to(pending_ptr + 2 * row, tl.max(tl.where(finite & exists, -x, -INFINITY)))
+        _raise_to(pending_ptr + 2 * row + 1, tl.max(tl.where(finite & exists, x, -INFINITY)))
+
+
+@triton.jit
+def _backward(
+    grad_ptr: tl.tensor, out_ptr: tl.tensor, bits_ptr: tl.tensor, size: int, BYTES: tl.constexpr
+) -> None:
+    byte, byte_exists, element, exists = _tile(size, BYTES)
+    packed = tl.load(bits_ptr + byte, byte_exists, other=0).to(tl.int32)
+    passes = ((packed[:, None] >> tl.arange(0, 8)[None, :]) & 1) != 0
+    tl.store(out_ptr + element, tl.where(passes, tl.load(grad_ptr + element, exists), 0.0), exists)
+
+
+def _programs(size: int) -> int:
+    return -(-size // (8 * _BYTES))
+
+
+def _run(x: Tensor, y: Tensor, bits: Tensor | None, site: tuple[Any, ...]) -> None:
+    ranges, pending, row, *constants = site
+    size = x.numel()
+    launch(
+        _forward, _programs(size), (x, y, bits, ranges, pending, row, size), (*constants, _BYTES)
+    )
+
+
+class _FakeQuantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, site: tuple[Any, ...], in_place: bool) -> Tensor:
+        y = x if in_place else torch.empty_like(x)
+        bits = x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
+        _run(x, y, bits, site)
+        if in_place:
+            ctx.mark_dirty(x)
+        ctx.save_for_backward(bits)
+        ctx.strides = x.stride()
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        apply = _Masked.apply if torch.is_grad_enabled() else _masked
+        return apply(grad, ctx.saved_tensors[0], ctx.strides), None, None
+
+
+def _masked(grad: Tensor, bits: Tensor, strides: tuple[int, ...]) -> Tensor:
+    out = grad.new_empty_strided(grad.shape, strides)
+    if grad.stride() != strides and not _same_order(grad, strides):
+        grad = out.copy_(grad)  # the bits are in the input's memory order
+    launch(_backward, _programs(grad.numel()), (grad, out, bits, grad.numel()), (_BYTES,))
+    return out
+
+
+def _same_order(x: Tensor, strides: tuple[int, ...]) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides, strict=True))
+
+
+class _Masked(torch.autograd.Function):
+    """The backward, in a form that can itself be differentiated, as gradient penalties do."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, bits: Tensor, strides: tuple[int, ...]) -> Tensor:
+        ctx.save_for_backward(bits)
+        ctx.strides = strides
+        return _masked(grad, bits, strides)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _Masked.apply(grad, ctx.saved_tensors[0], ctx.strides), None, None
+
+
+def _is_dense(x: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, in whatever order."""
+    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+        return True
+    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
+
+
+def fake_quantize(
+    x: Tensor,
+    ranges: Tensor,
+    pending: Tensor | None,
+    row: int,
+    qmin: int,
+    qmax: int,
+    clamp: tuple[float, float] | None,
+    in_place: bool,
+) -> Tensor:
+    """See ``quant.fake.activation``. The result has the memory layout of ``x``."""
+    if not _is_dense(x):
+        y = fake_quantize(x.clone(), ranges, pending, row, qmin, qmax, clamp, True)
+        return x.copy_(y) if in_place else y
+    floor, ceiling = (
+        (None, None) if clamp is None else (c if math.isfinite(c) else None for c in clamp)
+    )
+    site = ranges, pending, row, qmin, qmax, floor, ceiling
+    if x.requires_grad and torch.is_grad_enabled():
+        return _FakeQuantize.apply(x, site, in_place)
+    y = x if in_place else torch.empty_like(x)
+    _run(x, y, None, site)
+    if in_place:
+        torch.autograd.graph.increment_version(x)
+    return y

@@ -1,0 +1,1 @@
+"""Finding where a model is quantized, and applying that while it runs."""

@@ -1,0 +1,73 @@
+"""What a site does to a tensor. Calibration and export put their own in place of this one."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from qatsync.model.plan import Site, Step
+from qatsync.quant import fake
+from qatsync.quant.fake import Clamp
+from qatsync.quant.reference import Norm
+
+if TYPE_CHECKING:
+    from qatsync.model.frame import Frame
+
+
+class Arithmetic:
+    """Fake quantization, as in training."""
+
+    # False leaves weights, batch norms and SiLUs exactly as the float model computes them.
+    quantizes = True
+
+    def enter(self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Called with the arguments whenever the model, or a part of it, is called from outside."""
+
+    def activation(
+        self,
+        frame: "Frame",
+        site: Site,
+        x: Tensor,
+        clamp: Clamp | None = None,
+        in_place: bool = False,
+    ) -> Tensor:
+        """Quantize ``x``, after clamping it as a ReLU or hardtanh would."""
+        root = frame.root
+        observes = (root.training or frame.module.training) and not frame.state.frozen_ranges
+        pending = root._qatsync_pending if observes else None
+        return fake.activation(
+            x, root.qatsync_ranges, pending, site.row, site.grid, clamp, in_place
+        )
+
+    def parameters(
+        self, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias to compute with. A recurrent op asks once for each of its weights."""
+        assert step.weight is not None
+        return fake.layer_parameters(weight, bias, step.weight, norm)
+
+
+class Watching(Arithmetic):
+    """The float model, with ``see`` called on whatever would be quantized."""
+
+    quantizes = False
+
+    def see(self, frame: "Frame", site: Site, x: Tensor) -> None:
+        raise NotImplementedError
+
+    def activation(
+        self,
+        frame: "Frame",
+        site: Site,
+        x: Tensor,
+        clamp: Clamp | None = None,
+        in_place: bool = False,
+    ) -> Tensor:
+        if clamp is not None:
+            x = x.clamp_(*clamp) if in_place else fake.clamped(x, clamp)
+        self.see(frame, site, x)
+        return x
+
+    def parameters(
+        self, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return weight, bias

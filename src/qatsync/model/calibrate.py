@@ -1,0 +1,126 @@
+"""Setting ranges from data, without training."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatsync._torch_private import tree_leaves
+from qatsync.model.arithmetic import Watching
+from qatsync.model.frame import Frame
+from qatsync.model.plan import Site
+from qatsync.model.preserve import modes_kept
+from qatsync.model.state import Root, computing_with, roots
+from qatsync.quant import fake, histogram, ranges
+
+METHODS = ("minmax", "percentile", "mse")
+# Attributes of the root, and not of the watcher, so that DataParallel merges its replicas' copies.
+_RULES = {"_qatsync_seen": "max", "_qatsync_counts": "sum"}
+
+
+class _Calibration(Watching):
+    def enter(self, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # The last row is for the model's inputs, since biases make sites non-zero whatever comes.
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, Tensor) and not value.is_complex():
+                fake.observe(
+                    value if value.is_floating_point() else value.float(), root._qatsync_seen, -1
+                )
+
+    def see(self, frame: Frame, site: Site, x: Tensor) -> None:
+        root = frame.root
+        fake.observe(x, root._qatsync_seen, site.row)
+        if root._qatsync_counts.shape[1] == histogram.BINS:
+            within = x.clamp(*site.limits).where(x.isfinite(), x)
+            root._qatsync_counts[site.row] += histogram.count(within).to(
+                root._qatsync_counts.device
+            )
+
+
+@contextmanager
+def calibrate(
+    model: nn.Module, method: str = "minmax", *, percentile: float = 99.99
+) -> Iterator[None]:
+    """Replace the ranges by those of the forwards that all workers run inside this block.
+
+    Those run in float, in eval mode and without gradients. If the block raises, nothing changes.
+
+    Args:
+        method: ``"minmax"`` takes the extremes. ``"percentile"`` leaves out the rarest values at
+            each end. ``"mse"`` takes the range with the least squared rounding and clamping error.
+        percentile: How much ``"percentile"`` keeps at each end.
+    """
+    if method not in METHODS:
+        raise ValueError(f"unknown method {method!r}; the methods are {', '.join(METHODS)}")
+    if not 50 < percentile <= 100:
+        raise ValueError(f"percentile must be above 50 and at most 100, not {percentile}")
+    found = roots(model)
+    with ExitStack() as stack:
+        for root in found:
+            stack.enter_context(_collecting(root, with_counts=method != "minmax"))
+        with modes_kept(model), torch.no_grad():
+            model.eval()
+            yield
+        results = [_chosen_ranges(root, method, percentile) for root in found]
+    for root, (new, seen) in zip(found, results, strict=True):
+        root.qatsync_updates.masked_fill_(seen, 0)
+        ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, 1.0)
+        root._qatsync_pending.fill_(ranges.NOTHING)
+
+
+@contextmanager
+def _collecting(root: Root, with_counts: bool) -> Iterator[None]:
+    if "_qatsync_seen" in vars(root):
+        raise RuntimeError("this model is already inside qatsync.calibrate")
+    table, rules = root.qatsync_ranges, root._merge_rules
+    root._qatsync_seen = table.new_full((len(table) + 1, 2), ranges.NOTHING)
+    bins = histogram.BINS if with_counts else 1
+    root._qatsync_counts = table.new_zeros(len(table), bins, dtype=torch.int64)
+    root._merge_rules = {**rules, **_RULES}
+    try:
+        with computing_with(root, _Calibration()):
+            yield
+    finally:
+        root._merge_rules = rules
+        del root._qatsync_seen, root._qatsync_counts
+
+
+def _chosen_ranges(root: Root, method: str, percentile: float) -> tuple[Tensor, Tensor]:
+    state = root._qatsync
+    observed = state.workers.max_(root._qatsync_seen.to(root.qatsync_ranges))
+    new, seen = ranges.spans(observed[:-1], root._qatsync_limits)
+    _check(root, observed, seen)
+    if method == "minmax":
+        return new, seen
+    counts = state.workers.sum_(root._qatsync_counts.to(new.device)).cpu()
+    spans = new.cpu()
+    for site, saw_data in zip(state.plan.sites, seen.tolist(), strict=True):
+        if saw_data and method == "percentile":
+            spans[site.row] = histogram.percentile_range(
+                counts[site.row], spans[site.row], percentile
+            )
+        elif saw_data:
+            spans[site.row] = histogram.mse_range(counts[site.row], spans[site.row], site.grid)
+    return spans.to(new.device), seen
+
+
+def _check(root: Root, observed: Tensor, seen: Tensor) -> None:
+    sites = root._qatsync.plan.sites
+    if observed.max() == ranges.NOTHING or (sites and not seen.any()):
+        raise RuntimeError(
+            "calibration saw no data, so the ranges are unchanged: call the model on some batches "
+            "of finite values inside `with qatsync.calibrate(model):`"
+        )
+    if observed[-1].max() == 0 or (sites and observed[:-1].max() == 0):
+        raise RuntimeError(
+            "calibration saw only zeros, so the ranges are unchanged: calibrate on real data"
+        )
+    if missed := [site.name for site, saw in zip(sites, seen.tolist(), strict=True) if not saw]:
+        warnings.warn(
+            f"qatsync: calibration never reached {len(missed)} of {len(sites)} sites, which keep "
+            f"their ranges: {', '.join(missed[:5])}{', ...' if len(missed) > 5 else ''}",
+            stacklevel=4,
+        )

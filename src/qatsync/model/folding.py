@@ -1,0 +1,145 @@
+"""Folding a batch norm into the layer before it, while the model runs.
+
+The plan says that a layer's output went only to a batch norm, but a hook or another branch may yet
+read it. So the layer is not run when it is called. The batch norm runs it, folded, and any other
+reader gets the unfolded result. In eager mode a stand-in tensor does that. Under a compiler the
+layer is traced both ways, and the one that nothing reads is dropped.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from qatsync import _torch_private as private
+from qatsync.model.ops import Op
+from qatsync.model.plan import Fold, Step
+from qatsync.quant.reference import Norm
+
+if TYPE_CHECKING:
+    from qatsync.model.frame import Frame
+
+
+_EMPTY = torch.empty(0, device="cpu")
+
+
+class LayerCall:
+    """A call of a weighted op whose inputs are already quantized."""
+
+    def __init__(
+        self, frame: "Frame", step: Step, op: Op, func: Any, args: list[Any], rest: dict[str, Any]
+    ) -> None:
+        self.arithmetic = frame.state.arithmetic
+        self.step = step
+        self.op = op
+        self.func = func
+        self.args = args
+        self.rest = rest
+
+    def run(self, norm: Norm | None) -> Tensor:
+        assert self.arithmetic is not None
+        op, args = self.op, list(self.args)
+        bias = None if op.bias is None else args[op.bias]
+        args[op.weight], bias = self.arithmetic.parameters(self.step, args[op.weight], bias, norm)
+        if op.bias is not None:
+            args[op.bias] = bias
+        return self.func(*args, **self.rest)
+
+
+class _StandIn(Tensor):
+    """Takes the place of a layer's output, and computes it for whatever asks."""
+
+    layer: LayerCall
+    version: int
+    grad_enabled: bool
+    output: Tensor | None = None
+
+    def unread_layer(self) -> LayerCall | None:
+        """The layer, unless its output exists, in which case it may have been written to."""
+        if self.output is not None:
+            return None
+        if private.tensor_version(self.layer.args[0]) != self.version:
+            raise RuntimeError(
+                f"qatsync: the input of {self.layer.step.name} was overwritten before its output "
+                "was read, on a path that prepare did not see; add an input that takes this path "
+                "to more_examples="
+            )
+        return self.layer
+
+    def settle(self) -> Tensor:
+        if (layer := self.unread_layer()) is not None:
+            with torch.set_grad_enabled(self.grad_enabled):
+                self.output = layer.run(None)
+        assert self.output is not None
+        return self.output
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.dim:  # batch norm modules check it
+            return args[0].layer.args[0].dim()
+        return func(*settled(args), **{key: settle(arg) for key, arg in (kwargs or {}).items()})
+
+
+def settle(value: Any) -> Any:
+    if type(value) is _StandIn:
+        return value.settle()
+    if type(value) in (list, tuple):
+        return type(value)(settled(value))
+    return value
+
+
+def settled(values: Sequence[Any]) -> list[Any]:
+    return [settle(value) for value in values]
+
+
+def defer(frame: "Frame", fold: Fold, layer: LayerCall) -> Tensor:
+    """What to return in place of a layer's output, when a batch norm should come next."""
+    owner = _owner(frame, fold)
+    x, weight = layer.args[:2]
+    if owner is None or x.dim() != weight.dim():
+        return layer.run(None)
+    if torch.compiler.is_compiling():
+        output = layer.run(None)
+        owner.traced_layer = output, layer
+        return output
+    # Code that bypasses __torch_function__ gets an empty tensor, and fails rather than misreads.
+    stand_in = private.subclass_of(_StandIn, _EMPTY, torch.is_grad_enabled())
+    stand_in.layer, stand_in.version = layer, private.tensor_version(x)
+    stand_in.grad_enabled = torch.is_grad_enabled()
+    return stand_in
+
+
+def _owner(frame: "Frame", fold: Fold) -> "Frame | None":
+    """The frame that calls both the layer and its batch norm, if the two can be folded now."""
+    arithmetic = frame.state.arithmetic
+    if arithmetic is None or not arithmetic.quantizes:
+        return None
+    owner = frame
+    for _ in range(fold.up):
+        if owner.parent is None or owner.checkpointed or private.has_hooks(owner.module):
+            return None
+        owner = owner.parent
+    norm: nn.Module = owner.module
+    for name in fold.path:
+        child = private.child_module(norm, name)
+        if child is None or private.has_hooks(child):
+            return None
+        norm = child
+    if owner.checkpointed or not isinstance(norm, private.BatchNorm) or norm.training:
+        return None
+    return owner
+
+
+def deferred_layer(frame: "Frame", x: Tensor) -> LayerCall | None:
+    """The layer whose output ``x`` is, if that was left for this batch norm to run."""
+    if not torch.compiler.is_compiling():
+        return x.unread_layer() if type(x) is _StandIn else None
+    owner: Frame | None = frame
+    while owner is not None:
+        if owner.traced_layer is not None and owner.traced_layer[0] is x:
+            return owner.traced_layer[1]
+        owner = owner.parent
+    return None

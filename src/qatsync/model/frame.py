@@ -1,0 +1,138 @@
+"""The interceptor: it numbers the ops of one module call, and looks up what the plan has for each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from qatsync import _torch_private as private
+from qatsync.model import folding, modes, ops, steps
+from qatsync.model.notices import warn_once
+from qatsync.model.plan import Placed, Scope, Step, Table
+from qatsync.model.state import Root, State
+
+
+class Frame(modes.ModuleMode):
+    """Each call has a frame of its own, since threads and torch.compile forbid shared counters."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        name: str,
+        root: Root,
+        state: State,
+        table: Table,
+        parent: "Frame | None",
+    ) -> None:
+        self.module = module
+        self.name = name
+        self.root = root
+        self.state = state
+        self.table = table
+        self.parent = parent
+        self.counts: dict[str, int] = {}
+        self.checkpointed = False  # whether this forward has itself opened a checkpoint
+        self.traced_layer: tuple[torch.Tensor, folding.LayerCall] | None = None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        op = ops.OPS.get(func)
+        if op is not None:
+            return self._run_op(op, func, args, kwargs or {})
+        if func in modes.COMPOSITES:
+            with self:
+                return modes.COMPOSITES[func](*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def _run_op(self, op: ops.Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.role == "norm":
+            bound, _ = ops.bind(op, args, kwargs)
+            return steps.batch_norm(self, self._next_step(op), bound)
+        if op.in_place and steps.is_idle_batch_count(self, args[0]):
+            return args[0]
+        if op.kind not in self.table.ops and op.role not in ("weighted", "recurrent"):
+            return func(*args, **kwargs)
+        bound, rest = ops.bind(op, folding.settled(args), kwargs)
+        step = self._next_step(op, bound) if ops.counts(op, bound, rest) else None
+        if step is None or self.state.arithmetic is None:
+            return func(*args, **kwargs)
+        return steps.BY_ROLE[op.role](self, step, op, func, bound, rest)
+
+    def _next_step(self, op: ops.Op, args: list[Any] | None = None) -> Step | None:
+        if self.look_around():
+            return None
+        series = self.table.ops.get(op.kind)
+        step = None if series is None else series.at(self._count(op.kind))
+        if step is None and args is not None and ops.has_weight(op, args):
+            self._warn(op.kind, "was not met by prepare, so it runs in float")
+        return step
+
+    def _count(self, label: str) -> int:
+        index = self.counts.get(label, 0)
+        self.counts[label] = index + 1
+        return index
+
+    def scope_of(self, child: Placed) -> Scope:
+        self.look_around()
+        series = self.table.children.get(child.name)
+        if series is None:
+            return child.scope
+        # Not counting a child that has one use keeps a checkpoint around it free of side effects.
+        index = 0 if len(series.items) == 1 else self._count(f"{child.name}()")
+        return series.at(index) or child.scope
+
+    def look_around(self) -> bool:
+        """Make any checkpoint opened by this forward repeat it rightly; say if a hook is calling.
+
+        Hooks come and go, so their ops must not take the numbers of the module's own.
+        """
+        if torch.compiler.is_compiling():
+            return False
+        in_hook = False
+        for caller in modes.callers(2):
+            code = caller.f_code
+            if code is private.HOOK_CALLER:
+                in_hook = True
+            elif code.co_filename == private.CHECKPOINT_FILE:
+                self._join_checkpoint(private.checkpoint_recomputer(caller))
+        return in_hook
+
+    def _join_checkpoint(self, recomputer: tuple[Any, str] | None) -> None:
+        if recomputer is not None and not isinstance(getattr(*recomputer), _Replay):
+            self.checkpointed = True
+            setattr(*recomputer, _Replay(self, getattr(*recomputer)))
+
+    def check_counts(self) -> None:
+        """Ops are told apart by number, so one more or fewer may have shifted the others."""
+        for kind, series in self.table.ops.items():
+            count = self.counts.get(kind, 0)
+            if count and not series.loop and count not in series.lengths:
+                self._warn(
+                    kind,
+                    f"ran {count} times, which prepare did not see, so some of these calls run "
+                    "in float or with each other's ranges",
+                )
+
+    def _warn(self, kind: str, problem: str) -> None:
+        if self.state.arithmetic is not None:
+            warn_once(
+                f"{self.state.plan.token}{self.name}:{kind}",
+                f"'{kind}' in {self.name or 'the root module'} {problem}. Prepare the model with "
+                "an input that takes this path in more_examples=, after any change to its layers.",
+            )
+
+
+class _Replay:
+    """A checkpoint's recomputation, under the frame and counters that its first run began with."""
+
+    def __init__(self, frame: Frame, function: Callable[..., Any]) -> None:
+        self.where = frame.module, frame.name, frame.root, frame.state, frame.table
+        self.counts = dict(frame.counts)
+        self.function = function
+
+    def __call__(self, *args: Any) -> Any:
+        frame = Frame(*self.where, None)
+        frame.counts, frame.checkpointed = dict(self.counts), True
+        return modes.call_under(frame, modes.current(), self.function, args, {})

@@ -1,0 +1,112 @@
+"""The methods that ``prepare`` puts on a model's instances. Its classes are never touched."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from qatsync import _torch_private as private
+from qatsync.model import modes
+from qatsync.model.frame import Frame
+from qatsync.model.plan import Placed
+from qatsync.model.state import Root, follow_ranges
+
+
+class Method(functools.partial):
+    """``function(module, root, placed, name, shadowed, ...)``, standing for ``module.<name>``.
+
+    Unlike a closure, a partial follows its module through deepcopy and pickle. ``shadowed`` is the
+    instance attribute that it replaced, if there was one.
+    """
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        module, _, _, name, shadowed = self.args
+        return inspect.signature(shadowed or getattr(type(module), name).__get__(module))
+
+    @property
+    def __name__(self) -> str:
+        return self.args[3]
+
+
+def original(module: nn.Module, name: str, shadowed: Any) -> Callable[..., Any]:
+    if shadowed is not None:
+        return shadowed
+    method = getattr(type(module), name)
+    # The interceptor does the syncing, where SyncBatchNorm's own would bypass it and refuse a CPU.
+    if method is nn.SyncBatchNorm.forward:
+        method = private.BatchNorm.forward
+    return functools.partial(method, module)
+
+
+def run(
+    module: nn.Module,
+    root: Root,
+    placed: Placed,
+    name: str,
+    shadowed: Any,
+    /,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    """Call ``forward``, or a method that it calls in turn, under a new frame."""
+    outer = modes.current()
+    parent = outer if isinstance(outer, Frame) and outer.root is root else None
+    function = original(module, name, shadowed)
+    if parent is None:
+        state, scope = root._qatsync, placed.scope
+        follow_ranges(root)
+        if state.arithmetic is not None:
+            state.arithmetic.enter(root, args, kw)
+    elif parent.module is module and name != "forward":
+        return function(*args, **kw)
+    else:
+        state, scope = parent.state, parent.scope_of(placed)
+    table = scope.train if module.training else scope.eval
+    frame = Frame(module, placed.name, root, state, table, parent)
+    if name != "forward":
+        frame.counts = dict(table.entries.get(name, {}))
+    output = modes.call_under(frame, outer, function, args, kw)
+    if name == "forward":
+        frame.check_counts()
+    return output
+
+
+def train_norm(
+    module: nn.Module, root: Root, _: Placed, name: str, shadowed: Any, /, mode: bool = True
+) -> nn.Module:
+    """``train`` for a batch norm, which stays in eval mode while frozen."""
+    original(module, name, shadowed)(mode)
+    vars(module).pop(WANTED_MODE, None)
+    hold_norm(module, root._qatsync.frozen_batch_norm)
+    return module
+
+
+WANTED_MODE = "_qatsync_wanted_mode"
+
+
+def hold_norm(norm: nn.Module, frozen: bool) -> None:
+    """Keep a batch norm in eval mode, or give it back the mode that it was last asked for."""
+    if not frozen:
+        norm.training = vars(norm).pop(WANTED_MODE, norm.training)
+    elif norm.running_mean is not None:
+        vars(norm).setdefault(WANTED_MODE, norm.training)
+        norm.training = False
+
+
+def convert(
+    module: nn.Module, root: Root, _: Placed, name: str, shadowed: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """What ``to`` and ``half`` call on the root. Ranges would overflow in half precision."""
+    ranges, updates = root.qatsync_ranges, root.qatsync_updates
+    result = private.convert_tensors(module, *args, **kw)
+    moved = root.qatsync_ranges
+    if moved.dtype not in (torch.float32, torch.float64):
+        root.qatsync_ranges = ranges.to(moved.device, torch.float32)
+    if root.qatsync_updates.dtype != updates.dtype:
+        root.qatsync_updates = updates.to(moved.device)
+    follow_ranges(root)
+    return result

@@ -1,0 +1,68 @@
+"""Keeping exactly one of our torch function modes on the stack: that of the running module."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from qatsync import _torch_private as private
+
+# Functions that reach a mode as one op, though their layers are to be quantized one by one.
+COMPOSITES: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.multi_head_attention_forward: private.without_dispatch(F.multi_head_attention_forward)
+}
+
+
+class ModuleMode(TorchFunctionMode):
+    """Sees the ops of one call of one module, but not those of its children."""
+
+
+def current() -> Any:
+    for position in range(private.mode_count() - 1, -1, -1):
+        mode = private.mode_at(position)
+        if isinstance(mode, ModuleMode):
+            return mode
+    return None
+
+
+def call_under(
+    mode: ModuleMode,
+    outer: ModuleMode | None,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Call ``function`` with ``mode`` in the place of ``outer``, which is ``current()``."""
+    if outer is None:
+        with mode:
+            return function(*args, **kwargs)
+    _swap(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _swap(outer)
+
+
+def _swap(mode: ModuleMode) -> None:
+    top = private.pop_mode()
+    if isinstance(top, ModuleMode):
+        private.push_mode(mode)
+    else:
+        _swap(mode)
+        private.push_mode(top)
+
+
+def callers(skip: int) -> list[FrameType]:
+    """The Python frames since the running module's forward began, innermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(skip + 1)
+    while frame is not None and frame.f_code is not _CALL_UNDER:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+_CALL_UNDER = call_under.__code__

@@ -1,0 +1,106 @@
+"""What ``prepare`` decided. All of it is immutable, and shared between copies of a model."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
+from uuid import uuid4
+
+from qatsync.model.ops import UNBOUNDED, Span
+from qatsync.quant.formats import Grid, WeightGrid
+from qatsync.quant.recipe import Recipe
+from qatsync.quant.targets import Target
+
+T = TypeVar("T")
+
+
+class Shared:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Site:
+    """One activation quantizer. ``row`` is its place in the model's tables of ranges."""
+
+    name: str
+    row: int
+    grid: Grid
+    limits: Span = UNBOUNDED
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Where the batch norm after a layer is: ``up`` callers out, then down ``path``."""
+
+    up: int
+    path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What happens at one op."""
+
+    name: str
+    inputs: tuple[Site | None, ...] = ()
+    output: Site | None = None
+    gate: Site | None = None  # the sigmoid inside a SiLU
+    weight: WeightGrid | None = None
+    fold: Fold | None = None
+
+
+@dataclass(frozen=True)
+class Series(Generic[T]):
+    """What the first, second, ... op of one kind, or call of one child, gets within a forward."""
+
+    items: tuple[T | None, ...]
+    lengths: frozenset[int]  # how many the examples made
+    loop: int = 0  # how many of the last items repeat if there are more
+
+    def at(self, index: int) -> T | None:
+        extra = index - len(self.items)
+        if extra < 0:
+            return self.items[index]
+        return self.items[extra % self.loop - self.loop] if self.loop else None
+
+
+@dataclass(frozen=True)
+class Table:
+    """One call of one module, in one mode."""
+
+    ops: dict[str, Series[Step]] = field(default_factory=dict)
+    children: dict[str, "Series[Scope]"] = field(default_factory=dict)
+    # How far the counters have got when forward reaches a public method such as forward_features.
+    entries: dict[str, dict[str, int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One use of one module. A module that is called twice has two, with sites of their own."""
+
+    eval: Table = field(default_factory=Table)
+    train: Table = field(default_factory=Table)
+
+
+@dataclass(frozen=True)
+class Placed(Shared):
+    """A module's name, and the scope that it runs in when called from anywhere unforeseen."""
+
+    name: str
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An op that multiplies and accumulates, and why it stays in float if it does."""
+
+    name: str
+    macs: int
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan(Shared):
+    recipe: Recipe
+    target: Target
+    sites: tuple[Site, ...]
+    layers: tuple[Layer, ...]
+    token: str = field(default_factory=lambda: uuid4().hex, compare=False)  # tells plans apart

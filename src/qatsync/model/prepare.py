@@ -1,0 +1,107 @@
+"""Turning a float model into one that trains for integers."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+
+from qatsync.model import agreement, install
+from qatsync.model.arithmetic import Arithmetic
+from qatsync.model.graph import Graph
+from qatsync.model.placement import Placement
+from qatsync.model.plan import Plan
+from qatsync.model.scopes import place_modules
+from qatsync.model.state import State
+from qatsync.model.summary import Summary, list_layers
+from qatsync.model.survey import add_unreached_layers, survey
+from qatsync.model.wrappers import unwrap
+from qatsync.parallel.workers import Workers
+from qatsync.quant.recipe import Recipe, check_overrides, get_recipe
+from qatsync.quant.targets import get_target
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(
+    model: Model,
+    example: Any,
+    recipe: Recipe | str = "int8",
+    *,
+    target: str = "onnxruntime",
+    more_examples: Iterable[Any] = (),
+    process_group: "ProcessGroup | None" = None,
+    alone: bool = False,
+) -> Model:
+    """Make ``model`` compute as its quantized export will, in place, and return it.
+
+    The model keeps its class, its parameters and its state-dict keys. Running the examples changes
+    no statistic and no random state, and gives provisional ranges, which calibration or else the
+    first optimizer step replaces. If this raises, the model is as it was.
+
+    Args:
+        example: A tuple of arguments, a dict of keyword arguments, or else the one argument.
+        recipe: A ``Recipe``, or the name of one.
+        target: The runtime: ``"onnxruntime"``, ``"onnxruntime-vnni"`` or ``"tensorrt"``.
+        more_examples: Inputs that take other branches of the model.
+        process_group: The workers that train this model, all of which must call this. By default
+            all processes, once ``torch.distributed`` is initialised.
+        alone: This process trains the model by itself, whatever others there are.
+    """
+    chosen, runtime = get_recipe(recipe), get_target(target)
+    root = unwrap(model)
+    _check(root, more_examples)
+    if alone and process_group is not None:
+        raise ValueError("pass process_group or alone=True, not both")
+    names = [name for name, _ in root.named_modules()]
+    workers = Workers(process_group, alone)
+    agreement.check_same_model(root, chosen, runtime, workers)
+    check_overrides(chosen, names)
+    graph = agreement.shared_graph(lambda: _survey_all(root, example, more_examples), workers)
+    add_unreached_layers(graph, root)
+    placement = Placement(graph, chosen, runtime)
+    layers = list_layers(root, graph, placement)
+    if all(layer.reason for layer in layers):
+        raise ValueError(
+            f"this {type(root).__name__} has nothing to quantize: no convolution, linear or "
+            f"recurrent layer can take it. {Summary(layers)}"
+        )
+    plan = Plan(chosen, runtime, tuple(placement.sites), layers)
+    placed = place_modules(graph, placement.steps, names)
+    with torch.inference_mode(False):
+        like = next(p for p in root.parameters() if p.is_floating_point())
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        ranges = torch.tensor(placement.spans, dtype=dtype, device=like.device).view(-1, 2)
+        install.install(root, State(plan, workers, Arithmetic()), ranges, placed)
+    return model
+
+
+def _check(model: nn.Module, more_examples: Iterable[Any]) -> None:
+    if isinstance(more_examples, torch.Tensor | Mapping):
+        raise TypeError("more_examples takes a list of examples; put this one in a list")
+    if not install.can_wrap(model):
+        raise TypeError("a TorchScript module runs outside Python; prepare the model it came from")
+    for name, module in model.named_modules():
+        if install.is_prepared(module):
+            raise ValueError(
+                f"{f'the module {name!r}' if name else 'this model'} is already prepared; "
+                "prepare works once, so start from a float model"
+            )
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} is lazy; run the model once before prepare")
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on the meta device; load the weights before prepare")
+        if type(tensor).__name__ == "DTensor":
+            raise ValueError(f"{name} is sharded; call prepare before fully_shard")
+
+
+def _survey_all(model: nn.Module, example: Any, more_examples: Iterable[Any]) -> Graph:
+    graph = survey(model, example, "the example")
+    for index, another in enumerate(more_examples):
+        graph.merge(survey(model, another, f"more_examples[{index}]"))
+    return graph

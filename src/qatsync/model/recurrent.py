@@ -1,0 +1,43 @@
+"""The weights of LSTM, GRU and RNN ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _weight_list(args: Sequence[Any]) -> int | None:
+    """Where a whole-sequence op has its weights: after the state, packed or not. Cells have none."""
+    if len(args) <= 6:
+        return None
+    return 3 if isinstance(args[3], list | tuple) else 2
+
+
+def matrices(args: Sequence[Any]) -> list[Tensor]:
+    position = _weight_list(args)
+    return list(args[2:4]) if position is None else [w for w in args[position] if w.dim() == 2]
+
+
+def with_weights(args: list[Any], change: Callable[[Tensor], Tensor]) -> list[Any]:
+    """The op's arguments, with ``change`` applied to each weight matrix."""
+    position = _weight_list(args)
+    if position is None:
+        return [*args[:2], change(args[2]), change(args[3]), *args[4:]]
+    weights = args[position]
+    changed = [change(w) if w.dim() == 2 else w for w in weights]
+    if weights[0].is_cuda and not torch.compiler.is_compiling():
+        changed = laid_out_like(changed, weights)
+    return [*args[:position], changed, *args[position + 1 :]]
+
+
+def laid_out_like(tensors: list[Tensor], originals: Sequence[Tensor]) -> list[Tensor]:
+    """Copy ``tensors`` into one buffer laid out as the originals' is, which cuDNN needs."""
+    storage = originals[0].untyped_storage()
+    if any(w.untyped_storage().data_ptr() != storage.data_ptr() for w in originals):
+        return tensors
+    flat = tensors[0].new_zeros(storage.nbytes() // originals[0].element_size())
+    places = [slice(w.storage_offset(), w.storage_offset() + w.numel()) for w in originals]
+    for place, tensor in zip(places, tensors, strict=True):
+        flat[place] = tensor.flatten()
+    return [flat[place].view(w.shape) for place, w in zip(places, originals, strict=True)]

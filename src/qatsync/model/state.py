@@ -1,0 +1,87 @@
+"""The state of a prepared model. All of it is in attributes of the root module.
+
+- ``qatsync_ranges`` and ``qatsync_updates`` are buffers; ``quant/ranges.py`` explains them.
+- ``_qatsync_pending`` is no buffer, since DDP would overwrite it with rank 0's between the
+  forwards of one step. ``_qatsync_limits`` is constant.
+- ``_qatsync`` is a ``State``, which is replaced and never changed, so replicas can share it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from qatsync.model.plan import Plan, Shared
+from qatsync.parallel.workers import Workers
+from qatsync.quant.ranges import NOTHING
+
+if TYPE_CHECKING:
+    from qatsync.model.arithmetic import Arithmetic
+
+# An nn.Module with the attributes above, which a type checker takes for tensors or modules.
+Root = Any
+
+
+@dataclass(frozen=True)
+class State(Shared):
+    plan: Plan
+    workers: Workers
+    arithmetic: "Arithmetic | None"  # None runs the float model
+    frozen_ranges: bool = False
+    frozen_batch_norm: bool = False
+
+
+def is_root(module: nn.Module) -> bool:
+    return "_qatsync" in vars(module)
+
+
+def roots(model: nn.Module) -> list[Root]:
+    """The prepared models in ``model``, which may be one itself or any wrapper around some."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+    if is_root(model):
+        return [model]
+    found = [module for module in model.modules() if is_root(module)]
+    if not found:
+        raise ValueError(
+            f"this {type(model).__name__} is not a prepared model and holds none: "
+            "call qatsync.prepare(model, example) first, and pass the model that was prepared"
+        )
+    return found
+
+
+def change(root: Root, **changes: Any) -> None:
+    root._qatsync = replace(root._qatsync, **changes)
+
+
+@contextmanager
+def computing_with(root: Root, arithmetic: "Arithmetic | None") -> Iterator[None]:
+    before = root._qatsync.arithmetic
+    change(root, arithmetic=arithmetic)
+    try:
+        yield
+    finally:
+        change(root, arithmetic=before)
+
+
+def attach(root: Root, state: State, ranges: torch.Tensor) -> None:
+    root._qatsync = state
+    root.register_buffer("qatsync_ranges", ranges)
+    root.register_buffer("qatsync_updates", ranges.new_zeros(len(ranges), dtype=torch.int64))
+    root._qatsync_pending = torch.full_like(ranges, NOTHING)
+    root._qatsync_limits = ranges.new_tensor([site.limits for site in state.plan.sites]).view(-1, 2)
+    # These two tell qatsync.DataParallel and qatsync.check what they need to know.
+    root._merge_rules = {**getattr(root, "_merge_rules", {}), "_qatsync_pending": "max"}
+    root._syncs_batch_norm = True
+
+
+def follow_ranges(root: Root) -> None:
+    """Bring the tensors that are no buffers to the device and dtype of the ranges."""
+    ranges, pending = root.qatsync_ranges, root._qatsync_pending
+    if pending.device != ranges.device or pending.dtype != ranges.dtype:
+        with torch.inference_mode(False):
+            root._qatsync_pending = pending.to(ranges)
+            root._qatsync_limits = root._qatsync_limits.to(ranges)

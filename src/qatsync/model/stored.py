@@ -1,0 +1,120 @@
+"""What a prepared model adds to its state dict. docs/formats.md specifies it."""
+
+import json
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatsync.model.controls import set_frozen
+from qatsync.model.state import Root
+from qatsync.quant.ranges import NOTHING
+
+FORMAT_VERSION = 1
+_TABLES = ("qatsync_ranges", "qatsync_updates")
+# These two are no buffers, since averaging two models' buffers would garble them.
+_HEADER, _FROZEN = "qatsync_header", "qatsync_frozen"
+
+
+def add_hooks(root: Root) -> None:
+    root.register_state_dict_post_hook(_save)
+    root.register_load_state_dict_pre_hook(_load)
+
+
+def _header(root: Root) -> dict[str, Any]:
+    plan = root._qatsync.plan
+    sites = [site.name for site in plan.sites]
+    return {"version": FORMAT_VERSION, "target": plan.target.name, "sites": sites}
+
+
+def _save(root: Root, entries: dict[str, Any], prefix: str, _: Any) -> None:
+    state, device = root._qatsync, root.qatsync_ranges.device
+    text = json.dumps(_header(root), separators=(",", ":")).encode()
+    entries[prefix + _HEADER] = torch.tensor(list(text), dtype=torch.uint8, device=device)
+    frozen = [state.frozen_ranges, state.frozen_batch_norm]
+    entries[prefix + _FROZEN] = torch.tensor(frozen, dtype=torch.uint8, device=device)
+
+
+def _load(
+    root: Root,
+    entries: dict[str, Any],
+    prefix: str,
+    _metadata: Any,
+    _strict: bool,
+    missing: list[str],
+    unexpected: list[str],
+    _errors: list[str],
+) -> None:
+    """Runs before anything is copied, on torch's own shallow copy of the caller's dict."""
+    if not any(prefix + key in entries for key in (*_TABLES, _HEADER)):
+        _load_float(root, entries, prefix)
+        return
+    if prefix + _HEADER in entries:
+        header = _read_header(entries.pop(prefix + _HEADER))
+        _check_target(root, header)
+        stored, own = header["sites"], _header(root)["sites"]
+        if stored != own:
+            missing += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(own) - set(stored))]
+            unexpected += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(stored) - set(own))]
+            _match_rows(root, entries, prefix, stored, own)
+    if (spans := entries.get(prefix + "qatsync_ranges")) is not None:
+        entries[prefix + "qatsync_ranges"] = _checked(spans).to(root.qatsync_ranges.dtype)
+    if prefix + _FROZEN in entries:
+        set_frozen(root, *entries.pop(prefix + _FROZEN).tolist())
+    root._qatsync_pending.fill_(NOTHING)
+
+
+def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
+    if not any(prefix + name in entries for name, _ in root.named_parameters()):
+        return
+    warnings.warn(
+        "qatsync: this state dict has no ranges, so those in the model belong to other weights. "
+        "Run some batches inside `with qatsync.calibrate(model):` now.",
+        stacklevel=2,
+    )
+    entries[prefix + "qatsync_ranges"] = root.qatsync_ranges
+    entries[prefix + "qatsync_updates"] = torch.zeros_like(root.qatsync_updates)
+    root._qatsync_pending.fill_(NOTHING)
+
+
+def _read_header(stored: Tensor) -> dict[str, Any]:
+    try:
+        header = json.loads(bytes(int(byte) for byte in stored.tolist()))
+        version = header["version"]
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"the state dict's {_HEADER} is damaged: {error}") from error
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"the state dict has format version {version}, and this qatsync reads up to "
+            f"{FORMAT_VERSION}; upgrade qatsync"
+        )
+    return header
+
+
+def _checked(spans: Tensor) -> Tensor:
+    if not spans.is_meta and not spans.isfinite().all():
+        raise ValueError("the state dict's qatsync_ranges are not finite; was it cast to float16?")
+    return spans
+
+
+def _check_target(root: Root, header: dict[str, Any]) -> None:
+    if header["target"] != (own := root._qatsync.plan.target.name):
+        warnings.warn(
+            f"qatsync: this state dict was trained for the target {header['target']!r}, and the "
+            f"model is prepared for {own!r}, so its outputs will differ",
+            stacklevel=2,
+        )
+
+
+def _match_rows(
+    root: Root, entries: dict[str, Any], prefix: str, stored: list[str], own: list[str]
+) -> None:
+    """Reorder the stored tables by site name. Sites that they lack keep what they have."""
+    rows = {name: row for row, name in enumerate(stored)}
+    shared = [row for row, name in enumerate(own) if name in rows]
+    for key in _TABLES:
+        if prefix + key in entries:
+            table = getattr(root, key).clone()
+            table[shared] = entries[prefix + key][[rows[own[row]] for row in shared]].to(table)
+            entries[prefix + key] = table

@@ -1,0 +1,135 @@
+"""Watching one run of the model: which module calls what, and from which line."""
+
+import inspect
+import os
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatsync import _torch_private as private
+from qatsync.model import methods, modes, ops
+from qatsync.model.dataflow import DataFlow
+from qatsync.model.graph import Graph, Key, Path, module_of
+from qatsync.model.install import can_wrap
+from qatsync.model.preserve import untouched
+
+Line = tuple[CodeType, int] | None
+_NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+
+@dataclass
+class Call:
+    """One call of a module: for each kind of op and each child, the lines that called it."""
+
+    lines: dict[str, list[Line]] = field(default_factory=dict)
+    entries: dict[str, dict[str, int]] = field(default_factory=dict)
+
+
+@dataclass
+class Trace:
+    graph: Graph
+    calls: dict[Path, Call]
+
+
+class _Watcher(modes.ModuleMode):
+    def __init__(self, module: nn.Module, path: Path, flow: DataFlow, trace: Trace) -> None:
+        self.module, self.path, self.flow, self.trace = module, path, flow, trace
+        self.call = trace.calls.setdefault(path, Call())
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in modes.COMPOSITES:
+            with self:
+                return modes.COMPOSITES[func](*args, **kwargs)
+        if (op := ops.OPS.get(func)) is not None:
+            bound, rest = ops.bind(op, args, kwargs)
+            callers = modes.callers(1)
+            in_hook = any(caller.f_code is private.HOOK_CALLER for caller in callers)
+            if ops.counts(op, bound, rest) and not in_hook:
+                if op.role == "norm" and bound[1] is not None:
+                    # One value per channel has no batch statistics, but is a fine example.
+                    bound[5] = bound[5] and bound[0].numel() > bound[0].shape[1]
+                key = Key(self.path, op.kind, self.number(op.kind, callers))
+                return self.flow.run_op(key, op, func, bound, rest)
+        return self.flow.run_other(module_of(self.path), func, args, kwargs)
+
+    def number(self, label: str, callers: list[FrameType]) -> int:
+        """Note where a call comes from, and give it the next number of its label."""
+        entry_points = _public_methods(type(self.module))
+        for caller in callers:
+            if caller.f_code.co_filename == private.CHECKPOINT_FILE:
+                self.trace.graph.checkpointing.add(self.path)
+            if (name := entry_points.get(caller.f_code)) and name not in self.call.entries:
+                self.call.entries[name] = {k: len(v) for k, v in self.call.lines.items()}
+        lines = self.call.lines.setdefault(label, [])
+        lines.append(_line(callers))
+        return len(lines) - 1
+
+
+def _line(callers: list[FrameType]) -> Line:
+    """The model's own line that made a call, or else that of the torch module that did."""
+    own = [c for c in callers if not c.f_code.co_filename.startswith(_NOT_THE_MODEL)]
+    caller = own[0] if own else callers[-1] if callers else None
+    return None if caller is None else (caller.f_code, caller.f_lasti)
+
+
+@cache
+def _public_methods(cls: type) -> dict[CodeType, str]:
+    found = {}
+    for name in dir(cls):
+        method = inspect.getattr_static(cls, name)
+        if inspect.isfunction(method) and name[0] != "_" and not hasattr(nn.Module, name):
+            found[getattr(inspect.unwrap(method), "__code__", method.__code__)] = name
+    return found
+
+
+def _watched_forward(
+    module: nn.Module,
+    name: str,
+    shadowed: Any,
+    flow: DataFlow,
+    trace: Trace,
+    /,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    outer = modes.current()
+    path: Path = ()
+    if isinstance(outer, _Watcher):
+        path = (*outer.path, (name, outer.number(f"{name}()", modes.callers(1))))
+    watcher = _Watcher(module, path, flow, trace)
+    return modes.call_under(watcher, outer, methods.original(module, "forward", shadowed), args, kw)
+
+
+def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Trace:
+    """Run the model once in the given mode, leaving it and the example as they were."""
+    with torch.inference_mode(False), torch.no_grad(), untouched(model):
+        args, kwargs = _copied((args, kwargs))
+        flow = DataFlow(model, (args, kwargs))
+        result = Trace(flow.graph, {})
+        for name, module in model.named_modules():
+            if can_wrap(module):
+                shadowed = vars(module).get("forward")
+                vars(module)["forward"] = partial(
+                    _watched_forward, module, name, shadowed, flow, result
+                )
+        model.train(training)
+        with torch.compiler.set_stance("force_eager"):
+            flow.returned(model(*args, **kwargs))
+    return result
+
+
+def _copied(tree: Any) -> Any:
+    """Forward may write to its inputs. Copies keep their identities, which attention looks at."""
+    copies: dict[int, Tensor] = {}
+
+    def copy(leaf: Any) -> Any:
+        return copies.setdefault(id(leaf), leaf.clone()) if isinstance(leaf, Tensor) else leaf
+
+    return private.tree_map(copy, tree)

@@ -1,0 +1,1 @@
+"""Formats, recipes, targets, range state and the reference arithmetic."""

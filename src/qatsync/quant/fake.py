@@ -1,0 +1,87 @@
+"""Fake quantization by the fastest route: Triton in eager CUDA code, the reference elsewhere."""
+
+import functools
+import importlib.util
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+from qatsync.quant import reference
+from qatsync.quant.formats import Grid, WeightGrid
+from qatsync.quant.reference import Norm
+
+Clamp = tuple[float, float]
+
+_RELU = (0.0, torch.inf)
+_KERNEL_DEVICE = "cuda"
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def _kernel(name: str) -> ModuleType:
+    return importlib.import_module(f"qatsync.kernels.{name}")
+
+
+def _kernels_take(x: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and x.device.type == _KERNEL_DEVICE
+        and _HAS_TRITON
+        and x.dtype in _KERNEL_DTYPES
+        and type(x) in (Tensor, nn.Parameter)
+        and x.numel() > 0
+    )
+
+
+def activation(
+    x: Tensor,
+    ranges: Tensor,
+    pending: Tensor | None,
+    row: int,
+    grid: Grid,
+    clamp: Clamp | None = None,
+    in_place: bool = False,
+) -> Tensor:
+    """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
+    if _kernels_take(x) and ranges.dtype == torch.float32 and ranges.device == x.device:
+        return _kernel("activation").fake_quantize(
+            x, ranges, pending, row, grid.qmin, grid.qmax, clamp, in_place
+        )
+    # Autograd keeps a hardtanh's input, which is about to be overwritten.
+    y = x.clone() if in_place and clamp not in (None, _RELU) else x
+    if clamp is not None:
+        y = clamped(y, clamp)
+    if pending is not None:
+        observe(y, pending, row)
+    y = reference.fake_quantize(y, ranges[row].to(x.device), grid)
+    return x.copy_(y) if in_place else y
+
+
+def clamped(x: Tensor, clamp: Clamp) -> Tensor:
+    """ReLU or hardtanh, whose gradient at the ends, unlike that of ``torch.clamp``, is zero."""
+    return torch.relu(x) if clamp == _RELU else nn.functional.hardtanh(x, *clamp)
+
+
+def observe(x: Tensor, pending: Tensor, row: int) -> None:
+    pending[row] = torch.maximum(pending[row], reference.extremes(x).to(pending))
+
+
+def layer_parameters(
+    weight: Tensor, bias: Tensor | None, grid: WeightGrid, norm: Norm | None
+) -> tuple[Tensor, Tensor | None]:
+    """See ``reference.layer_parameters``."""
+    if _kernels_take(weight) and grid.axis == 0 and grid.group_size is None:
+        kernel = _kernel("weight")
+        if kernel.has_dense_rows(weight):
+            return kernel.layer_parameters(weight, bias, grid.qmax, norm)
+    return reference.layer_parameters(weight, bias, grid, norm)
+
+
+def move_statistics(mean: Tensor, var: Tensor, batch: Tensor, momentum: float) -> None:
+    """See ``reference.move_statistics``."""
+    if _kernels_take(mean) and mean.is_contiguous() and var.is_contiguous():
+        _kernel("statistics").move(mean, var, batch, momentum)
+    else:
+        reference.move_statistics(mean.detach(), var.detach(), batch.detach(), momentum)

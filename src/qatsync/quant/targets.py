@@ -1,0 +1,41 @@
+"""What each runtime needs from a quantized graph."""
+
+from dataclasses import dataclass
+
+from qatsync.quant.formats import Activations, Grid, WeightGrid, Weights
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    # Whether an op becomes an integer kernel only if its output is quantized as well as its inputs.
+    both_sides: bool
+    signed_activations: bool
+    weight_limit: int
+
+    def activation_grid(self, activations: Activations) -> Grid:
+        codes = 2**activations.bits
+        return Grid(-codes // 2, codes // 2 - 1) if self.signed_activations else Grid(0, codes - 1)
+
+    def weight_grid(self, weights: Weights, axis: int, shape: tuple[int, ...]) -> WeightGrid:
+        qmax = min(2 ** (weights.bits - 1) - 1, self.weight_limit)
+        if weights.per == "tensor":
+            return WeightGrid(weights.bits, qmax, None)
+        size = weights.group_size
+        grouped = weights.per == "group" and len(shape) == 2 and shape[1 - axis] % size == 0
+        return WeightGrid(weights.bits, qmax, axis, size if grouped else None)
+
+
+_TARGETS = (
+    # Without VNNI, x86 adds two uint8 x int8 products in 16 bits, and 2 * 255 * 64 just fits.
+    Target("onnxruntime", both_sides=True, signed_activations=False, weight_limit=64),
+    Target("onnxruntime-vnni", both_sides=True, signed_activations=False, weight_limit=127),
+    Target("tensorrt", both_sides=False, signed_activations=True, weight_limit=127),
+)
+TARGETS = {target.name: target for target in _TARGETS}
+
+
+def get_target(name: str) -> Target:
+    if not isinstance(name, str) or name not in TARGETS:
+        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
+    return TARGETS[name]
