@@ -131,9 +131,7 @@ KINDS = {
     ),
     "mobilenet_v3": Kind(lambda: _torchvision("mobilenet_v3_small", width_mult=0.5), _images),
     "tf_efficientnet": Kind(
-        lambda: _timm(
-            "tf_efficientnet_b0", channel_multiplier=0.25, depth_multiplier=0.4, drop_path_rate=0.2
-        ),
+        lambda: _timm("tf_efficientnet_b0", drop_path_rate=0.2),
         _images,
     ),
     "vit": Kind(
