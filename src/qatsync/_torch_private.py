@@ -1,10 +1,13 @@
 """Every private torch API that qatsync uses. tests/test_torch_private.py checks each one."""
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
+import torch._higher_order_ops.wrap
 import torch.utils._pytree
 import torch.utils.checkpoint
 
@@ -33,6 +36,8 @@ HOOK_CALLER = next(
     if isinstance(constant, CodeType) and constant.co_name == "inner"
 )
 CHECKPOINT_FILE = torch.utils.checkpoint.checkpoint_sequential.__code__.co_filename
+# What a mode gets for `checkpoint(function, *args)` under torch.compile.
+TRACED_CHECKPOINT = torch._higher_order_ops.wrap.tag_activation_checkpoint
 
 
 def checkpoint_recomputer(frame: FrameType) -> tuple[Any, str] | None:
@@ -102,3 +107,70 @@ def without_dispatch(function: Any) -> Callable[..., Any]:
     copy = FunctionType(function.__code__.replace(), names, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def tensor_versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """``tensor_version`` of many tensors, at a third of the cost."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(tensor_version, tensors))
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that hold a module's parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """The dicts that hold a module's forward pre-hooks and forward hooks."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def prefix_state_dict(state: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The state dict of a parent that has this model as its child, with the layers' versions."""
+    result: Any = OrderedDict((f"{name}.{key}", value) for key, value in state.items())
+    versions = getattr(state, "_metadata", {})
+    result._metadata = {f"{name}.{key}".rstrip("."): value for key, value in versions.items()}
+    return result
+
+
+def active_modes() -> tuple[list[Any], list[Any]]:
+    """This thread's torch function modes and dispatch modes, outermost first."""
+    dispatch = range(torch._C._len_torch_dispatch_stack())
+    return list(map(mode_at, range(mode_count()))), [*map(torch._C._get_dispatch_stack_at, dispatch)]
+
+
+@contextmanager
+def modes_pushed(function_modes: Sequence[Any], dispatch_modes: Sequence[Any]) -> Iterator[None]:
+    """Use modes that another thread has entered. Entering them again would reset some."""
+    for mode in function_modes:
+        push_mode(mode)
+    for mode in dispatch_modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        for mode in reversed(dispatch_modes):
+            torch._C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+        for _ in function_modes:
+            pop_mode()
+
+
+def top_saved_tensors_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks that are in force on this thread."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+push_saved_tensors_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensors_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+forward_grad_enabled = torch._C._is_fwd_grad_enabled
+in_functorch_transform = torch._C._are_functorch_transforms_active
+
+# What a torch function mode sees of pack_padded_sequence and pad_packed_sequence.
+pack_padded_op = torch._pack_padded_sequence
+pad_packed_op = torch._pad_packed_sequence

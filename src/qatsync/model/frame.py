@@ -1,13 +1,12 @@
-"""The interceptor: it numbers the ops of one module call, and looks up what the plan has for each."""
+"""The interceptor: it numbers the ops of one module call, and looks up the step for each."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from qatsync import _torch_private as private
-from qatsync.model import folding, modes, ops, steps
+from qatsync.model import checkpoints, folding, modes, ops, steps
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Placed, Scope, Step, Table
 from qatsync.model.state import Root, State
@@ -44,7 +43,17 @@ class Frame(modes.ModuleMode):
         if func in modes.COMPOSITES:
             with self:
                 return modes.COMPOSITES[func](*args, **(kwargs or {}))
+        if func is private.TRACED_CHECKPOINT:
+            return checkpoints.trace(self, func, args, kwargs or {})
+        if func is torch.Tensor.unflatten:
+            func = torch.unflatten  # torch 2.11 cannot compile the method from inside a mode
         return func(*args, **(kwargs or {}))
+
+    def resumed(self) -> "Frame":
+        """A frame that goes on from here, for a checkpointed part of this forward."""
+        frame = Frame(self.module, self.name, self.root, self.state, self.table, None)
+        frame.counts, frame.checkpointed = dict(self.counts), True
+        return frame
 
     def _run_op(self, op: ops.Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.role == "norm":
@@ -96,13 +105,8 @@ class Frame(modes.ModuleMode):
             if code is private.HOOK_CALLER:
                 in_hook = True
             elif code.co_filename == private.CHECKPOINT_FILE:
-                self._join_checkpoint(private.checkpoint_recomputer(caller))
+                checkpoints.join(self, caller)
         return in_hook
-
-    def _join_checkpoint(self, recomputer: tuple[Any, str] | None) -> None:
-        if recomputer is not None and not isinstance(getattr(*recomputer), _Replay):
-            self.checkpointed = True
-            setattr(*recomputer, _Replay(self, getattr(*recomputer)))
 
     def check_counts(self) -> None:
         """Ops are told apart by number, so one more or fewer may have shifted the others."""
@@ -122,17 +126,3 @@ class Frame(modes.ModuleMode):
                 f"'{kind}' in {self.name or 'the root module'} {problem}. Prepare the model with "
                 "an input that takes this path in more_examples=, after any change to its layers.",
             )
-
-
-class _Replay:
-    """A checkpoint's recomputation, under the frame and counters that its first run began with."""
-
-    def __init__(self, frame: Frame, function: Callable[..., Any]) -> None:
-        self.where = frame.module, frame.name, frame.root, frame.state, frame.table
-        self.counts = dict(frame.counts)
-        self.function = function
-
-    def __call__(self, *args: Any) -> Any:
-        frame = Frame(*self.where, None)
-        frame.counts, frame.checkpointed = dict(self.counts), True
-        return modes.call_under(frame, modes.current(), self.function, args, {})

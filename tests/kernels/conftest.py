@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from qatsync.quant import fake
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """Where the kernels run: a GPU, or else the CPU, in Triton's interpreter."""
+    pytest.importorskip("triton")
+    kind = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(fake, "_KERNEL_DEVICE", kind)
+    return kind
+
+
+@pytest.fixture
+def by_reference(monkeypatch):
+    """Calls a function with the kernels turned off."""
+
+    def call(function, *args):
+        with monkeypatch.context() as patch:
+            patch.setattr(fake, "_KERNEL_DEVICE", None)
+            return function(*args)
+
+    return call
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
+def dtype(request, device):
+    if request.param is torch.bfloat16 and device == "cpu":
+        pytest.skip("Triton's interpreter truncates to bfloat16 where a GPU rounds")
+    return request.param

@@ -1,0 +1,77 @@
+"""The kernels inside whole models."""
+
+import copy
+
+import pytest
+import torch
+
+import qatsync
+from tests.models import KINDS, Residual, relative_error, step
+
+
+def gradients(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_step_matches_the_reference(device, by_reference, frozen, monkeypatch):
+    activation = pytest.importorskip("qatsync.kernels.activation")
+    x = torch.randn(4, 3, 8, 8, device=device)
+    model = qatsync.prepare(Residual().to(device), x)
+    qatsync.freeze(model, ranges=False, batch_norm=frozen)
+    twin, launches, launch = copy.deepcopy(model), [], activation.launch
+    monkeypatch.setattr(activation, "launch", lambda *a: launches.append(launch(*a)))
+    assert step(model, 1.5 * x) == pytest.approx(by_reference(step, twin, 1.5 * x), rel=1e-3)
+    assert len(launches) == 2 * len(qatsync.ranges(model)) - 1  # the input needs no gradient
+    assert relative_error(gradients(model), gradients(twin)) < 0.01
+    torch.testing.assert_close(model.qatsync_ranges, twin.qatsync_ranges, rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("name", ["mobilenet_v2", "tf_efficientnet", "vit"])
+def test_autocast_steps_never_wait_for_the_gpu(name, frozen, precision):
+    x = KINDS[name].example(8)[0].cuda().contiguous(memory_format=torch.channels_last)
+    model = qatsync.prepare(KINDS[name].build().to("cuda", memory_format=torch.channels_last), x)
+    qatsync.freeze(model, ranges=False, batch_norm=frozen)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda", precision):
+            output = model(x)
+        output.float().square().mean().backward()
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert output.dtype == precision
+    assert gradients(model).isfinite().all()
+    assert model.qatsync_updates.min() == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_whole_step_replays_from_a_cuda_graph(frozen):
+    x = torch.randn(4, 3, 8, 8, device="cuda")
+    model = qatsync.prepare(Residual().cuda(), x)
+    qatsync.freeze(model, ranges=False, batch_norm=frozen)
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def one_step():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        one_step()
+        torch.cuda.synchronize()
+    step(twin, x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        one_step()
+    for _ in range(3):
+        x.mul_(2)
+        graph.replay()
+        step(twin, x)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-2, atol=1e-3)

@@ -1,0 +1,120 @@
+"""Every promised kind of model, through the whole life of a prepared one."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+from tests.models import KINDS, Dynamic, logits, relative_error, step
+
+pytestmark = pytest.mark.filterwarnings("error:qatsync")
+
+
+def run(model, inputs):
+    with torch.no_grad():
+        return logits(model(*inputs[0], **inputs[1]))
+
+
+def warmed(kind):
+    """Untrained batch norms let the signal die out in eval mode; one batch gives them statistics."""
+    model = kind.build().train()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = None
+    run(model, kind.inputs(16, 1))
+    return model
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+@pytest.mark.parametrize("name", KINDS)
+def test_life_cycle(name, target):
+    kind = KINDS[name]
+    model = warmed(kind)
+    original, inputs = copy.deepcopy(model).eval(), kind.inputs(4, 1)
+    more = [-torch.ones(2, 1, 8)] if name == "dynamic" else []
+    assert qatsync.prepare(model, kind.example(), target=target, more_examples=more) is model
+    assert type(model) is type(original)
+    assert inspect.signature(model.forward) == inspect.signature(original.forward)
+    assert set(original.state_dict()) < set(model.state_dict())
+    assert qatsync.summary(model).quantized_share > 0.75
+
+    with qatsync.calibrate(model):
+        for batch in (inputs, *[((x,), {}) for x in more]):
+            run(model, batch)
+    model.eval()
+    with qatsync.disabled(model):
+        torch.testing.assert_close(run(model, inputs), run(original, inputs), rtol=0, atol=1e-6)
+    # Random weights amplify rounding by the layer, so only shallow models stay close.
+    deep = "net" in name
+    assert 0 < relative_error(run(model, inputs), run(original, inputs)) < (1 if deep else 0.1)
+
+    before = qatsync.ranges(model)
+    args, kwargs = kind.inputs(3, 2)
+    step(model.train(), *args, **kwargs)
+    assert qatsync.ranges(model) != before
+    unused = [n for n, p in model.named_parameters() if p.grad is None and "negative" not in n]
+    assert not unused
+
+    fresh = qatsync.prepare(kind.build(), kind.example(), target=target, more_examples=more)
+    fresh.load_state_dict(model.state_dict())
+    copies = [fresh, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    expected = run(model.eval(), inputs)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+    for other in copies:
+        assert torch.equal(run(other.eval(), inputs), expected)
+
+
+def test_gpt2_keeps_its_weights_tied_and_generates():
+    kind = KINDS["gpt2"]
+    model = qatsync.prepare(kind.build(), kind.example()).eval()
+    assert model.lm_head.weight is model.transformer.wte.weight
+    prompt = kind.example(1)["input_ids"]
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False, "pad_token_id": 0}
+    cached = model.generate(prompt, **options)
+    assert cached.shape == (1, 13)
+    assert torch.equal(cached, model.generate(prompt, use_cache=False, **options))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell])
+def test_recurrent_weights_are_rounded(layer):
+    model, x = layer(6, 8), torch.randn(5, 6)
+    expected = copy.deepcopy(model)
+    for weight in (p.data for p in expected.parameters() if p.dim() == 2):
+        scale = weight.abs().amax(1, keepdim=True) / 64
+        weight.copy_((weight / scale).round() * scale)
+    torch.testing.assert_close(qatsync.prepare(model, x)(x), expected(x))
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_recurrent_weights_stay_flat_for_cudnn(name):
+    kind = KINDS[name]
+    x, lengths = kind.example(4)
+    model = qatsync.prepare(kind.build(), (x, lengths))
+    on_gpu = copy.deepcopy(model).cuda()
+    for each, data in (model, x), (on_gpu, x.cuda()):
+        step(each, data, lengths)
+    for a, b in zip(model.parameters(), on_gpu.parameters(), strict=True):
+        assert relative_error(b.grad.cpu(), a.grad) < 0.02
+
+
+def test_attention_quantizes_both_projections():
+    kind = KINDS["attention"]
+    model = qatsync.prepare(kind.build(), kind.example())
+    assert list(qatsync.ranges(model)) == ["attention:linear.in", "attention:linear#1.in"]
+
+
+def test_an_unreached_layer_has_state_and_starts_to_use_it():
+    model = qatsync.prepare(Dynamic(), torch.ones(2, 8))
+    shapes = {key: value.shape for key, value in model.state_dict().items()}
+    assert qatsync.ranges(model)["negative:linear.in"] == (0, 0)
+    step(model, torch.linspace(-3, 1, 16).view(2, 8))
+    assert qatsync.ranges(model)["negative:linear.in"] == (-3, 1)
+    assert {key: value.shape for key, value in model.state_dict().items()} == shapes
