@@ -1,0 +1,57 @@
+"""Small tools for editing an ONNX graph."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+
+def nodes(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:
+    """The nodes of these types, or all, in order and with those in branches."""
+    found = ir.traversal.RecursiveGraphIterator(model.graph)
+    return iter([node for node in found if not op_types or node.op_type in op_types])
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type == op_type else None
+
+
+def operand(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+class Before:
+    """Adds nodes in front of one, and names them after a site or layer."""
+
+    def __init__(self, node: ir.Node, name: str) -> None:
+        assert node.graph is not None
+        self.anchor, self.graph, self.name = node, node.graph, name
+
+    def node(self, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Value:
+        node = ir.node(op_type, inputs, attributes, name=f"{self.name}/{op_type}")
+        node.outputs[0].name = f"{self.name}/{op_type}:0"
+        self.graph.insert_before(self.anchor, node)
+        return node.outputs[0]
+
+    def constant(self, label: str, array: Any, dtype: ir.DataType | None = None) -> ir.Value:
+        data = np.asarray(array, None if dtype is None else dtype.numpy(), order="C")
+        name, count = f"{self.name}/{label}", 0
+        while name in self.graph.initializers:
+            name, count = f"{self.name}/{label}_{count}", count + 1
+        tensor = ir.Tensor(data, dtype, name=name)
+        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    """Make everything that read ``old``, the graph's outputs included, read ``new``."""
+    new.type, new.shape = old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)

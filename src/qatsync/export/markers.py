@@ -1,0 +1,123 @@
+"""The arithmetic of a trace: it leaves a marker wherever training rounds, to be lowered later."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset21
+from torch import Tensor
+
+from qatsync.model.arithmetic import Arithmetic
+from qatsync.model.frame import Frame
+from qatsync.model.plan import Site, Step
+from qatsync.model.state import Root
+from qatsync.quant import fake, reference
+from qatsync.quant.fake import Clamp
+from qatsync.quant.formats import Grid, WeightGrid
+from qatsync.quant.reference import Norm
+from qatsync.quant.targets import Target
+
+DOMAIN = "qatsync"
+ACTIVATION, WEIGHT = "Activation", "Weight"
+
+
+@dataclass(frozen=True)
+class ActivationMark:
+    name: str
+    target: Target
+    grid: Grid
+    scale: float
+    zero_point: int
+    clamp: Clamp | None
+
+
+@dataclass(frozen=True)
+class WeightMark:
+    name: str
+    target: Target
+    grid: WeightGrid
+    eps: float | None  # of the batch norm to fold in
+
+
+class Marks:
+    """What the markers stand for. Each has its place in ``items`` as its attribute ``index``."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self.without_range: dict[str, None] = {}
+        self._indices: dict[Any, int] = {}
+
+    def index(self, mark: ActivationMark | WeightMark) -> int:
+        if mark not in self._indices:
+            self._indices[mark] = len(self.items)
+            self.items.append(mark)
+        return self._indices[mark]
+
+
+# torch.onnx.ops.symbolic would lose the strides, which a later view may rely on.
+@torch.library.custom_op("qatsync::mark_activation", mutates_args=())
+def _mark_activation(x: Tensor, index: int) -> Tensor:
+    return x.clone()
+
+
+_mark_activation.register_fake(lambda x, index: torch.empty_like(x))
+
+
+def _activation_node(x: Any, index: int) -> Any:
+    marked: Any = opset21.Identity(x)
+    node = marked.producer()
+    node.domain, node.op_type, node.version = DOMAIN, ACTIVATION, 1
+    node.attributes["index"] = ir.AttrInt64("index", index)
+    return marked
+
+
+TRANSLATIONS = {torch.ops.qatsync.mark_activation.default: _activation_node}
+
+
+class Marking(Arithmetic):
+    def __init__(self, root: Root, marks: Marks) -> None:
+        plan = root._qatsync.plan
+        self.marks, self.target = marks, plan.target
+        # Read now, since buffers have no values while tracing.
+        self._scales = [
+            [x.item() for x in reference.scale_and_zero_point(span, site.grid)]
+            for site, span in zip(plan.sites, root.qatsync_ranges, strict=True)
+        ]
+
+    def activation(
+        self,
+        frame: Frame,
+        site: Site,
+        x: Tensor,
+        clamp: Clamp | None = None,
+        in_place: bool = False,
+    ) -> Tensor:
+        scale, zero_point, usable = self._scales[site.row]
+        if usable and math.isfinite(zero_point):
+            mark = ActivationMark(site.name, self.target, site.grid, scale, int(zero_point), clamp)
+            y = _mark_activation(x.float(), self.marks.index(mark)).to(x.dtype)
+        else:
+            self.marks.without_range[site.name] = None
+            y = x if clamp is None else fake.clamped(x, clamp)
+        return x.copy_(y) if in_place and y is not x else y
+
+    def parameters(
+        self, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    ) -> tuple[Tensor, Tensor | None]:
+        assert step.weight is not None
+        if weight.numel() == 0:
+            return reference.layer_parameters(weight, bias, step.weight, norm)
+        mark = WeightMark(step.name, self.target, step.weight, None if norm is None else norm.eps)
+        inputs = [weight] if norm is None else [weight, bias, *norm[:4]]
+        shapes = [weight.shape] if norm is None else [weight.shape, weight.shape[:1]]
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::{WEIGHT}",
+            inputs,
+            {"index": self.marks.index(mark)},
+            dtypes=[weight.dtype] * len(shapes),
+            shapes=shapes,
+            version=1,
+        )
+        return outputs[0], bias if norm is None else outputs[1]

@@ -1,0 +1,80 @@
+"""An exported file as a callable."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+
+from qatsync.export import trees
+from qatsync.export.interface import METADATA_KEY, Interface
+
+_DTYPES = {"float": "float32", "double": "float64"}  # the others have torch's names
+
+
+class Exported:
+    """Takes the model's arguments and returns its outputs. ``session`` is ONNX Runtime's own."""
+
+    def __init__(self, path: Path, providers: Sequence[Any] | None = None) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(f"there is no file at {path}")
+        try:
+            self.session = onnxruntime.InferenceSession(
+                path, _options(), providers or ["CPUExecutionProvider"]
+            )
+        except Exception as error:  # ONNX Runtime's errors have no common class
+            raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
+        self._inputs = {each.name: each for each in self.session.get_inputs()}
+        stored = self.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
+        self._interface = Interface.from_json(stored) if stored else self._plain_interface()
+
+    def _plain_interface(self) -> Interface:
+        """For a file that something else wrote."""
+        outputs = tuple(torch.empty(0) for _ in self.session.get_outputs())
+        layout = trees.describe(outputs[0] if len(outputs) == 1 else outputs)
+        return Interface(list(self._inputs), {name: name for name in self._inputs}, {}, layout)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        feed = self._interface.feed(args, kwargs)
+        device = next((v.device for v in feed.values() if isinstance(v, Tensor)), "cpu")
+        outputs = self.run([feed[name] for name in self._inputs])
+        return trees.rebuild(self._interface.output, (each.to(device) for each in outputs))
+
+    def run(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """The file's own outputs for its own inputs, both in the file's order."""
+        feed = {
+            name: _as_array(value, wanted)
+            for (name, wanted), value in zip(self._inputs.items(), inputs, strict=True)
+        }
+        return [torch.from_numpy(output) for output in self.session.run(None, feed)]
+
+
+def _options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # errors are raised in any case
+    # By default, the float inputs of a layer with integer weights are rounded to 8 bits.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    # This acts only on x86 without VNNI, where full 8-bit weights would saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return options
+
+
+def _as_array(value: Any, wanted: onnxruntime.NodeArg) -> np.ndarray:
+    tensor = torch.as_tensor(value).detach()
+    name = wanted.type.removeprefix("tensor(").removesuffix(")")
+    dtype = getattr(torch, _DTYPES.get(name, name))
+    # Integers for floats are most often images that were not normalised.
+    if tensor.is_floating_point() != dtype.is_floating_point or (
+        not dtype.is_floating_point and torch.promote_types(tensor.dtype, dtype) != dtype
+    ):
+        raise TypeError(f"{wanted.name} must be {dtype}, not {tensor.dtype}")
+    if tensor.dim() != len(wanted.shape) or any(
+        isinstance(size, int) and size != given
+        for size, given in zip(wanted.shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(f"{wanted.name} must have shape {wanted.shape}, not {list(tensor.shape)}")
+    return tensor.to("cpu", dtype).contiguous().numpy()

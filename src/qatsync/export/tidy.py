@@ -1,0 +1,63 @@
+"""General clean-up of an ONNX graph, before and after its markers are lowered."""
+
+import sys
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
+
+from qatsync.export import editing
+from qatsync.export.markers import WEIGHT
+
+# Not the exporter's default rules: those take an added 1e-8 for 0, and drop it.
+_RULES = (
+    rules.no_op_cast_rule,
+    rules.no_op_expand_rule,
+    rules.no_op_transpose_rule,
+    rules.transpose_transpose_rule,
+    rules.no_op_dropout_inference_rule,
+    rules.fuse_pad_into_conv_rule,
+)
+
+
+def simplify(model: ir.Model) -> None:
+    passes.InlinePass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    for _ in range(2):
+        _fold_constants(model)
+        rewriter.RewritePass(_RULES)(model)
+        passes.RemoveUnusedNodesPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+
+
+def _fold_constants(model: ir.Model) -> None:
+    """Whatever makes a weight is computed now, however large: a slice, a weight norm."""
+    for_weights: set[ir.Node] = set()
+    waiting = list(editing.nodes(model, WEIGHT))
+    while waiting:
+        earlier = [node for node in waiting.pop().predecessors() if node not in for_weights]
+        for_weights.update(earlier)
+        waiting += [node for node in earlier if node.op_type != "Shape"]
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    if for_weights:
+        optimizer.fold_constants(
+            model, output_size_limit=sys.maxsize, should_fold=for_weights.__contains__
+        )
+
+
+def finish(model: ir.Model) -> None:
+    """Drop what is unused, and the stack traces, which hold the paths of this machine."""
+    passes.RemoveUnusedNodesPass()(model)
+    for graph in model.graphs():
+        for value in list(graph.initializers.values()):
+            if not value.uses() and not value.is_graph_output():
+                del graph.initializers[value.name]
+    for node in editing.nodes(model):
+        for value in (*node.inputs, *node.outputs):
+            if value is not None:
+                value.metadata_props.clear()
+    passes.RemoveUnusedOpsetsPass()(model)
+    passes.ClearMetadataAndDocStringPass()(model)
+    passes.OutputFixPass()(model)
+    passes.NameFixPass()(model)

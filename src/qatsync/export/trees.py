@@ -1,0 +1,115 @@
+"""Nested arguments and outputs: finding their tensors, and describing their layout as JSON.
+
+torch's pytrees take a dataclass for a leaf, which would fix its tensors in the file as constants.
+"""
+
+import copy
+import dataclasses
+from collections import namedtuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+Plain = bool | int | float | str | None
+
+
+def children(tree: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and values of a container, or ``None`` for anything else."""
+    if isinstance(tree, Mapping):
+        return list(tree.items())
+    if isinstance(tree, tuple | list):
+        return list(zip(_fields(tree) or range(len(tree)), tree, strict=True))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    return None
+
+
+def _fields(tree: Any) -> Sequence[str] | None:
+    """Of a named tuple, or of one of torch's own, such as the result of ``topk``."""
+    return getattr(tree, "__match_args__", None) if isinstance(tree, tuple) else None
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything that is no container, with the keys that lead to it joined by dots."""
+    if (items := children(tree)) is None:
+        yield path, tree
+    for key, child in items or ():
+        yield from leaves(child, f"{path}.{key}" if path else str(key))
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """The same containers around other tensors, visited in the order of ``leaves``."""
+    if (items := children(tree)) is None:
+        return change(tree) if isinstance(tree, Tensor) else tree
+    changed = {key: map_tensors(change, child) for key, child in items}
+    if isinstance(tree, tuple | list):
+        values = changed.values()
+        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
+    rebuilt = copy.copy(tree) if hasattr(tree, "__dict__") else None
+    if isinstance(tree, Mapping):
+        if rebuilt is None:
+            return changed
+        for key, value in changed.items():
+            rebuilt[key] = value
+        return rebuilt
+    rebuilt = copy.copy(tree)
+    for key, value in changed.items():
+        object.__setattr__(rebuilt, key, value)
+    return rebuilt
+
+
+def describe(tree: Any) -> dict[str, Any]:
+    """The layout of an output. What is neither a tensor nor a plain value becomes ``None``."""
+    if isinstance(tree, Tensor):
+        return {"kind": "tensor"}
+    if (items := children(tree)) is None:
+        if isinstance(tree, bool | int | float):
+            return {"kind": "number"}
+        return {"kind": "constant", "value": tree if isinstance(tree, str) else None}
+    keys = [key if isinstance(key, Plain) else str(key) for key, _ in items]
+    return {"kind": _kind(tree), "keys": keys, "items": [describe(child) for _, child in items]}
+
+
+def _kind(tree: Any) -> str:
+    if isinstance(tree, PackedSequence):
+        return "packed"
+    if isinstance(tree, tuple):
+        return "named" if _fields(tree) else "tuple"
+    return "list" if isinstance(tree, list) else "dict" if type(tree) is dict else "record"
+
+
+def rebuild(layout: dict[str, Any], values: Iterator[Tensor]) -> Any:
+    """The inverse of ``describe``, given the tensors and numbers in order."""
+    kind = layout["kind"]
+    if kind == "constant":
+        return layout["value"]
+    if kind in ("tensor", "number"):
+        return next(values) if kind == "tensor" else next(values).item()
+    items = [rebuild(item, values) for item in layout["items"]]
+    if kind == "packed":
+        return PackedSequence(items[0], items[1].cpu(), *items[2:])
+    if kind == "named":
+        return namedtuple("Output", layout["keys"])(*items)
+    if kind in ("tuple", "list"):
+        return tuple(items) if kind == "tuple" else items
+    return (dict if kind == "dict" else Record)(zip(layout["keys"], items, strict=True))
+
+
+class Record(dict[Any, Any]):
+    """Stands for a dataclass or a transformers output: read by key, attribute or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the output has no {name!r}, only {list(self)}")
+        return self[name]
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, int):
+            return list(self.values())[key]
+        raise KeyError(key)

@@ -1,0 +1,152 @@
+"""Lowering weight markers to integer initializers, in the form that their layer's kernel takes."""
+
+import hashlib
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qatsync.export import activations, editing
+from qatsync.export.codes import Codes
+from qatsync.export.editing import Before
+from qatsync.export.markers import WEIGHT, Marks, WeightMark
+from qatsync.quant import reference
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def lower(model: ir.Model, marks: Marks) -> None:
+    stored: dict[object, ir.Value] = {}
+    for node in editing.nodes(model, WEIGHT):
+        mark = marks.items[node.attributes["index"].as_int()]
+        _Weight(mark, stored).feed(node.outputs[0], _codes(node, mark))
+
+
+def _codes(node: ir.Node, mark: WeightMark) -> Codes:
+    """The codes of a marker. If it folds a batch norm, this also puts in the bias."""
+    weight, *rest = (_tensor(value, mark) for value in node.inputs)
+    assert weight is not None
+    if mark.eps is None:
+        return Codes.of(weight, mark.grid)
+    bias, mean, var, gamma, beta = [*rest, None, None][:5]
+    assert mean is not None and var is not None
+    factor, shift = reference.fold(bias, reference.Norm(mean, var, gamma, beta, mark.eps))
+    if not (factor.isfinite().all() and shift.isfinite().all()):
+        raise ValueError(f"the batch norm after {mark.name} divides by zero or is not finite")
+    editing.replace(node.outputs[1], Before(node, mark.name).constant("bias", shift.numpy()))
+    return Codes.of(weight, mark.grid, factor)
+
+
+def _tensor(value: ir.Value | None, mark: WeightMark) -> Tensor | None:
+    if value is None:
+        return None
+    if (array := editing.constant(value)) is None:
+        raise ValueError(
+            f"the weight of {mark.name} depends on the input or its size, so it cannot be stored "
+            "as integers. Fix that size with dynamic_axes=, or keep the module in float with "
+            "Recipe(overrides=...)."
+        )
+    tensor = torch.from_numpy(array.astype(np.float32))
+    if not tensor.isfinite().all():
+        raise ValueError(f"the weight or batch norm of {mark.name} is not finite")
+    return tensor
+
+
+class _Weight:
+    """Gives each reader of one weight a DequantizeLinear of its own, over shared codes."""
+
+    def __init__(self, mark: WeightMark, stored: dict[object, ir.Value]) -> None:
+        self.mark, self.stored = mark, stored
+
+    def feed(self, value: ir.Value, weight: Codes) -> None:
+        for reader, position in list(value.uses()):
+            add = Before(reader, self.mark.name)
+            if reader.op_type == "Transpose" and (order := reader.attributes.get_ints("perm")):
+                self.feed(reader.outputs[0], weight.transposed(list(order)))
+            elif reader.op_type in _LAYERS and position == 1:
+                self._feed_layer(add, reader, weight)
+            else:
+                reader.replace_input_with(position, self._expanded(add, weight))
+
+    def _feed_layer(self, add: Before, layer: ir.Node, weight: Codes) -> None:
+        source = activations.mark_of(layer.inputs[0])
+        axis = _output_axis(layer)
+        on_integers = (
+            self.mark.target.both_sides
+            and source is not None
+            and source.grid.qmax == 255
+            and self.mark.grid.bits > 4
+            and weight.group_size is None
+            and layer.op_type != "ConvTranspose"
+        )
+        if on_integers and editing.operand(layer, 2) is not None:
+            assert source is not None
+            weight = self._put_bias(add, layer, weight, source.scale, axis)
+        layer.meta["on_integers"] = on_integers
+        layer.name = self.mark.name
+        layer.replace_input_with(1, self._dequantized(add, weight, axis))
+
+    def _put_bias(
+        self, add: Before, layer: ir.Node, weight: Codes, input_scale: float, axis: int
+    ) -> Codes:
+        bias, channels = editing.constant(layer.inputs[2]), weight.codes.shape[axis]
+        if bias is None or bias.shape != (channels,) or not np.isfinite(bias).all():
+            _add_bias_after(layer)
+            return weight
+        weight, steps = weight.with_bias(bias, input_scale, axis)
+        inputs = [
+            add.constant("bias_codes", steps),
+            add.constant("bias_scale", np.float32(input_scale) * weight.scale.reshape(-1)),
+        ]
+        layer.replace_input_with(2, add.node("DequantizeLinear", inputs, axis=0))
+        return weight
+
+    def _dequantized(self, add: Before, weight: Codes, axis: int) -> ir.Value:
+        dtype = ir.DataType.INT4 if self.mark.grid.bits <= 4 else ir.DataType.INT8
+        codes = self._store(add, weight.codes, dtype)
+        if weight.group_size is not None:
+            inputs = [codes, add.constant("weight_scale", weight.scale)]
+            return add.node("DequantizeLinear", inputs, axis=1 - axis, block_size=weight.group_size)
+        scale = weight.scale.reshape(-1 if weight.scale.size > 1 else ())
+        # ONNX Runtime needs the zero point spelled out, and one for each weight.
+        zero_point = add.constant("weight_zero_point", np.zeros(scale.shape, np.int8), dtype)
+        inputs = [codes, add.constant("weight_scale", scale), zero_point]
+        return add.node("DequantizeLinear", inputs, axis=axis)
+
+    def _expanded(self, add: Before, weight: Codes) -> ir.Value:
+        """For a float kernel such as LSTM. A runtime does this once on loading, unlike a DQ."""
+        codes = self._store(add, weight.codes, ir.DataType.INT8)
+        scale = add.constant("weight_scale", weight.scale)
+        if weight.group_size is not None:
+            axis = int(weight.scale.shape[0] == weight.codes.shape[0])
+            groups = np.arange(weight.codes.shape[axis]) // weight.group_size
+            scale = add.node("Gather", [scale, add.constant("groups", groups)], axis=axis)
+        return add.node("Mul", [add.node("Cast", [codes], to=ir.DataType.FLOAT), scale])
+
+    def _store(self, add: Before, codes: np.ndarray, dtype: ir.DataType) -> ir.Value:
+        key = add.graph, dtype, codes.shape, hashlib.sha256(codes.tobytes()).digest()
+        if key not in self.stored:
+            self.stored[key] = add.constant("weight_codes", codes, dtype)
+        return self.stored[key]
+
+
+def _output_axis(layer: ir.Node) -> int:
+    transposed = layer.op_type == "Gemm" and layer.attributes.get_int("transB", 0)
+    return 0 if layer.op_type == "Conv" or transposed else 1
+
+
+def _add_bias_after(layer: ir.Node) -> None:
+    """For a bias that has no int32 form, such as one that is computed from the input."""
+    assert layer.graph is not None
+    product, bias = layer.outputs[0], layer.inputs[2]
+    layer.resize_inputs(2)
+    total = ir.node("Add", [None, bias])
+    layer.graph.insert_after(layer, total)
+    editing.replace(product, total.outputs[0])
+    total.replace_input_with(0, product)
+    if layer.op_type == "Conv":
+        add = Before(total, f"{layer.name}/bias")
+        assert product.shape is not None
+        axes = add.constant("axes", np.arange(1, len(product.shape) - 1))
+        total.replace_input_with(1, add.node("Unsqueeze", [bias, axes]))
