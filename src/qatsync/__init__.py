@@ -1,20 +1,27 @@
 """Quantization-aware training of unmodified PyTorch models, on one worker or many."""
 
+from qatsync.export import export, load
 from qatsync.model.calibrate import calibrate
 from qatsync.model.commit import update_ranges
 from qatsync.model.controls import disabled, freeze, ranges, unfreeze
 from qatsync.model.prepare import prepare
 from qatsync.model.summary import summary
+from qatsync.parallel.check import check
+from qatsync.parallel.data_parallel import DataParallel
 from qatsync.quant.formats import Activations, Weights
 from qatsync.quant.recipe import Recipe
 
 __all__ = [
     "Activations",
+    "DataParallel",
     "Recipe",
     "Weights",
     "calibrate",
+    "check",
     "disabled",
+    "export",
     "freeze",
+    "load",
     "prepare",
     "ranges",
     "summary",

@@ -1,0 +1,44 @@
+"""A copy of a model to experiment on."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from qatsync.parallel.data_parallel.rebind import CONTAINERS, Rebinder
+from qatsync.parallel.data_parallel.replicas import Replica
+from qatsync.parallel.data_parallel.trees import is_record
+
+
+class _Cloner(Rebinder):
+    def copy(self, value: Any, name: str) -> Any:
+        result = super().copy(value, name)
+        if result is not value or not is_record(value) or callable(value):
+            return result
+        try:
+            return copy.deepcopy(value, self.made)
+        except Exception:  # it holds a lock, a file or a graph
+            return value
+
+
+def _copy_tensor(tensor: Tensor, name: str) -> Tensor:
+    if isinstance(tensor, nn.UninitializedBuffer):
+        return nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
+    if isinstance(tensor, nn.Parameter):
+        return copy.deepcopy(tensor)
+    return tensor.detach().clone()
+
+
+def clone(model: nn.Module) -> nn.Module:
+    """Unlike deepcopy, this takes attributes with a graph, and lambdas that refer to the model."""
+    modules = dict(model.named_modules())
+    replica = Replica(modules, [])
+    attributes = (value for module in modules.values() for value in vars(module).values())
+    owned = {id(value): "" for value in attributes if isinstance(value, CONTAINERS)}
+    cloner = _Cloner({}, owned, _copy_tensor)
+    cloner.made.update(replica.known)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        cloner.copy(tensor, name)
+    for name, module in modules.items():
+        cloner.fill(module, replica.modules[name], name)
+    return replica.root

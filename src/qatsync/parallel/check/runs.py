@@ -1,0 +1,148 @@
+"""Running a copy of the model on some rows, and recording what happened."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qatsync._torch_private import BatchNorm
+from qatsync.parallel.check.clone import clone
+from qatsync.parallel.check.snapshot import Snapshot, snapshot
+from qatsync.parallel.check.steady import Statistics, Steady, without_inner_dropout
+from qatsync.parallel.data_parallel import trees
+from qatsync.parallel.data_parallel.call import Call
+from qatsync.parallel.data_parallel.split import Layout, Share
+
+
+class Event(NamedTuple):
+    """Tensors that crossed a module's border, and the module whose code had them last."""
+
+    place: str
+    author: str
+    tensors: list[Tensor]
+
+
+@dataclass
+class Run:
+    rows: Sequence[int]
+    model: nn.Module
+    before: Snapshot
+    output: Any = None
+    after: Snapshot = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    statistics: Statistics = field(default_factory=list)
+    batch_dependent: list[str] = field(default_factory=list)
+    stack: list[str] = field(default_factory=list)  # after an error, the way to where it was raised
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    model: nn.Module
+    call: Call
+    layout: Layout
+    device: torch.device
+    float64: bool = False
+    evaluating: bool = False
+    tracing: bool = False
+
+    def copy(self) -> nn.Module:
+        model = clone(self.model)
+        if self.evaluating:
+            model.eval()
+        # The other ranks are not here to answer a collective.
+        for name in synced_modules(model) if _distributed() else ():
+            if isinstance(module := model.get_submodule(name), BatchNorm):
+                module.training = False
+        return model.to(self.device, torch.float64 if self.float64 else None)
+
+    def arguments(self, rows: Sequence[int]) -> tuple[Any, Any]:
+        def prepare(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return (leaf.double() if self.float64 and leaf.is_floating_point() else leaf).detach()
+
+        part = self.call.part(self.layout, Share(rows, self.layout.rows, self.device))
+        return trees.map_leaves(prepare, part)
+
+    def run(self, rows: Sequence[int], whole: Run | None = None, seed: int = 0, times: int = 1) -> Run:
+        model = self.copy()
+        without_inner_dropout(model)
+        run = Run(rows, model, snapshot(model))
+        for name, module in model.named_modules():
+            module.register_forward_pre_hook(partial(self._enter, run, name), with_kwargs=True)
+            module.register_forward_hook(partial(self._leave, run, name))
+        try:
+            for _ in range(times):
+                args, kwargs = self.arguments(rows)
+                steady = Steady(whole.statistics if whole else None, lambda: run.stack[-1])
+                with seeded(seed, self.device), steady:
+                    run.output = model(*args, **kwargs)
+                run.statistics, run.batch_dependent = steady.statistics, steady.batch_dependent
+        except Exception as error:
+            run.error = error
+        run.output = trees.map_leaves(_detached, run.output)
+        run.after = snapshot(model)
+        return run
+
+    def run_whole(self, seed: int = 0, times: int = 1) -> Run:
+        return self.run(range(self.layout.rows), seed=seed, times=times)
+
+    def works(self, layout: Layout) -> bool:
+        taken = {layout.rows, *self.call.other_sizes(layout)}
+        count = min(set(range(2, len(taken) + 3)) - taken)
+        rows = [min(row, layout.rows - 1) for row in range(count)]
+        return replace(self, layout=layout).run(rows).error is None
+
+    def _enter(self, run: Run, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.tracing and run.stack:
+            run.events.append(Event(f"the input of {name}", run.stack[-1], _copies((args, kwargs))))
+        run.stack.append(name)
+
+    def _leave(self, run: Run, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        run.stack.pop()
+        if self.tracing:
+            run.events.append(Event("its output", name, _copies(output)))
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
+
+
+def _copies(tree: Any) -> list[Tensor]:
+    return [leaf.detach().clone() for _, leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def synced_modules(model: nn.Module) -> set[str]:
+    """The modules whose batch norm is taken over all of DDP's ranks."""
+    return {
+        inner
+        for name, module in model.named_modules()
+        if isinstance(module, nn.SyncBatchNorm) or getattr(module, "_syncs_batch_norm", False)
+        for inner, _ in module.named_modules(prefix=name)
+    }
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Start from this seed, and leave the caller's random state as it was."""
+    state, accelerators = random.getstate(), [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        for each in accelerators:
+            with torch.accelerator.device_index(each.index):
+                torch.get_device_module(each).manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(state)

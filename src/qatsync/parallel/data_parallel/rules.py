@@ -1,0 +1,92 @@
+"""Which rule merges each buffer and attribute that forward writes."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from qatsync._torch_private import forward_hook_tables
+from qatsync.parallel.data_parallel.trees import AUTO
+
+REDUCTIONS = ("mean", "sum", "min", "max", "first")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def validate(spec: Any, words: tuple[str | None, ...], argument: str) -> None:
+    """Refuse anything but axes and these words, at any depth."""
+    if isinstance(spec, (dict, list, tuple)):
+        for part in spec.values() if isinstance(spec, dict) else spec:
+            validate(part, words, argument)
+    elif type(spec) is not int and not (isinstance(spec, str | None) and spec in words):
+        choices = ", ".join(map(repr, words))
+        raise ValueError(f"{argument} holds {spec!r}; expected an axis or one of {choices}")
+
+
+def inherits(kind: type, class_name: str) -> bool:
+    """By name, for torch's private base classes and for those of deprecated packages."""
+    return any(
+        base.__name__ == class_name and base.__module__.startswith("torch")
+        for base in kind.__mro__
+    )
+
+
+def known_rules(module: nn.Module) -> Iterator[tuple[str, str]]:
+    """Rules for the state of torch's own layers. "first" is for what every replica agrees on."""
+    kind = type(module)
+    if inherits(kind, "_BatchNorm"):
+        yield from ((name, "first") for name in _STATISTICS)
+    elif inherits(kind, "_InstanceNorm"):
+        yield from ((name, "mean") for name in _STATISTICS[:2])
+    elif inherits(kind, "_SpectralNorm"):
+        yield from (("_u", "first"), ("_v", "first"))
+    elif inherits(kind, "MinMaxObserver") or inherits(kind, "PerChannelMinMaxObserver"):
+        yield from (("min_val", "min"), ("max_val", "max"))
+    elif inherits(kind, "FakeQuantizeBase"):
+        yield from (("scale", "first"), ("zero_point", "first"))
+    elif isinstance(module, nn.RNNBase):
+        yield from (("_flat_weights", "first"), ("_flat_weight_refs", "first"))
+    for hook in forward_hook_tables(module)[0].values():
+        if isinstance(hook, (WeightNorm, SpectralNorm)):
+            yield from ((hook.name + suffix, "first") for suffix in ("", "_u", "_v"))
+
+
+def declared_rules(module: nn.Module) -> Mapping[str, Any] | None:
+    return vars(module).get("_merge_rules", getattr(type(module), "_merge_rules", None))
+
+
+class Rules:
+    """A module's own ``_merge_rules`` come first, then the user's globs, then the known layers."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], globs: Mapping[str, Any]) -> None:
+        self.declared: dict[str, Any] = {}
+        self._known: dict[str, Any] = {}
+        self._globs = globs
+        self._cache: dict[str, Any] = {}
+        for name, module in modules.items():
+            prefix = f"{name}." if name else ""
+            own = dict(declared_rules(module) or {})
+            validate(own, REDUCTIONS, f"{prefix}_merge_rules")
+            self.declared.update({prefix + key: rule for key, rule in own.items()})
+            self._known.update({prefix + key: rule for key, rule in known_rules(module)})
+        # The plain attributes that the user asked to have summed.
+        self.summed: set[str] = set()
+        for name, module in modules.items() if "sum" in globs.values() else ():
+            names = (f"{name}.{key}".removeprefix(".") for key in vars(module))
+            self.summed |= {n for n in names if self.of(n) == "sum" and n not in self.declared}
+
+    def of(self, name: str) -> Any:
+        """The rule for this name, or else for the attribute that it is a part of."""
+        if name not in self._cache:
+            matches = (rule for glob, rule in self._globs.items() if fnmatchcase(name, glob))
+            rule = self.declared.get(name, next(matches, self._known.get(name, AUTO)))
+            if rule == AUTO and "." in name:
+                rule = self.of(name.rpartition(".")[0])
+            self._cache[name] = rule
+        return self._cache[name]
+
+    def combines(self, name: str) -> bool:
+        """Whether the merged value needs every replica's."""
+        return self.of(name) not in (AUTO, "first")

@@ -1,0 +1,118 @@
+"""Taking nested arguments and outputs apart, and putting them together again."""
+
+import copy
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+Path = tuple[Any, ...]
+
+AUTO = "auto"
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, type, torch.dtype, torch.device}
+)
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """The parts of a structure by index, key or field name, or None for a leaf."""
+    kind = type(node)
+    if kind is tuple or kind is list:
+        return dict(enumerate(node))
+    if kind in ATOMS or isinstance(node, (Tensor, PackedSequence)):
+        return None
+    if isinstance(node, (list, tuple)):
+        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if dataclasses.is_dataclass(node):
+        names = [field.name for field in dataclasses.fields(node)]
+        return {name: getattr(node, name) for name in names if hasattr(node, name)}
+    holds_data = is_record(node) and not callable(node) and tensors_within(node)
+    return dict(vars(node)) if holds_data else None
+
+
+def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
+    """A structure like ``node`` with other parts."""
+    if isinstance(node, (list, tuple)):
+        values = list(parts.values())
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return type(node)(parts)  # type: ignore[call-arg]
+    # A copy keeps what the constructor would need, such as a defaultdict's factory.
+    result = copy.copy(node)
+    for key, value in parts.items():
+        if isinstance(result, MutableMapping):
+            result[key] = value
+        else:
+            object.__setattr__(result, key, value)
+    return result
+
+
+def is_record(node: Any) -> bool:
+    """Whether this is a plain object that keeps data in its attributes."""
+    special = (nn.Module, Tensor, type, enum.Enum, types.ModuleType, types.FunctionType)
+    return hasattr(node, "__dict__") and not isinstance(node, special)
+
+
+def tensors_within(node: Any, depth: int = 4) -> list[Tensor]:
+    """The tensors a few steps from any object. The limit also ends cycles."""
+    if isinstance(node, Tensor):
+        return [node]
+    if depth == 0 or type(node) in ATOMS:
+        return []
+    if isinstance(node, dict):
+        node = list(node.values())
+    elif not isinstance(node, (list, tuple)):
+        node = list(vars(node).values()) if is_record(node) else []
+    return [tensor for part in node for tensor in tensors_within(part, depth - 1)]
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    parts = children(node)
+    if parts is None:
+        yield path, node
+    else:
+        for key, part in parts.items():
+            yield from leaves(part, (*path, key))
+
+
+def tensors(node: Any) -> list[Tensor]:
+    found = (leaf.data if isinstance(leaf, PackedSequence) else leaf for _, leaf in leaves(node))
+    return [leaf for leaf in found if isinstance(leaf, Tensor)]
+
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    """Apply a function to every leaf. A structure in which nothing changes is not copied."""
+    parts = children(node)
+    if parts is None:
+        return function(node)
+    mapped = {key: map_leaves(function, part) for key, part in parts.items()}
+    return node if all(mapped[key] is parts[key] for key in parts) else rebuild(node, mapped)
+
+
+def move(node: Any, device: torch.device) -> Any:
+    def one(leaf: Any) -> Any:
+        return leaf.to(device) if isinstance(leaf, (Tensor, PackedSequence)) else leaf
+
+    return map_leaves(one, node)
+
+
+def part_specs(spec: Any, parts: dict[Any, Any], path: Path) -> list[Any]:
+    """What ``in_dims`` or ``out_dims`` says of each part. One value covers them all."""
+    if isinstance(spec, dict):
+        return [spec.get(key, AUTO) for key in parts]
+    if not isinstance(spec, (list, tuple)):
+        return [spec] * len(parts)
+    if len(spec) != len(parts):
+        raise ValueError(f"{len(spec)} dims were given for the {len(parts)} parts of {label(path)}")
+    return list(spec)
+
+
+def label(path: Path) -> str:
+    return ".".join(map(str, path))

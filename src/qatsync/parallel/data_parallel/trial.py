@@ -1,0 +1,85 @@
+"""A forward on a few rows, in a replica that is thrown away, to learn what shapes cannot tell."""
+
+import warnings
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+import torch
+
+from qatsync._torch_private import forward_hook_tables
+from qatsync.parallel.data_parallel import trees
+from qatsync.parallel.data_parallel.call import Call
+from qatsync.parallel.data_parallel.checkpoints import shield_from_checkpoint
+from qatsync.parallel.data_parallel.mirror import Mirror
+from qatsync.parallel.data_parallel.replicas import Replica, Replicas
+from qatsync.parallel.data_parallel.split import Layout, Share
+from qatsync.parallel.data_parallel.trees import Path
+from qatsync.parallel.data_parallel.visit import Visit
+from qatsync.parallel.data_parallel.whole_batch import WholeBatch
+
+OUTPUT = "the output"  # no attribute has such a name
+
+
+class Trial:
+    """It changes neither the model nor the random state."""
+
+    def __init__(self, replicas: Replicas, call: Call, per_sample: Mapping[str, int]) -> None:
+        self._replicas, self._call, self._per_sample = replicas, call, per_sample
+        self._results: dict[bool, dict[str, Any] | None] = {}
+
+    def works(self, layout: Layout) -> bool:
+        rows = self._rows(layout)
+        return any(self._run(layout, rows, hooks) is not None for hooks in self._hook_choices())
+
+    def value(self, layout: Layout, chunk: int, path: Path) -> tuple[int, Any]:
+        """A number of rows other than the chunk's, and an output or attribute for that many."""
+        rows = self._rows(layout, chunk)
+        for hooks in self._hook_choices():
+            if hooks not in self._results:
+                self._results[hooks] = self._run(layout, rows, hooks)
+            found: Any = self._results[hooks]
+            for key in path:
+                found = (trees.children(found) or {}).get(key)
+            if found is not None:
+                return rows, found
+        return rows, None
+
+    def _rows(self, layout: Layout, chunk: int = 0) -> int:
+        taken = {layout.rows, chunk, *self._call.other_sizes(layout)}
+        return next(rows for rows in count(2) if rows not in taken)
+
+    def _hook_choices(self) -> tuple[bool, ...]:
+        """The user's hooks may keep what they see, so they run only if it fails without them."""
+        tables = [t for m in self._replicas.modules.values() for t in forward_hook_tables(m)]
+        return (False, True) if any(tables) else (True,)
+
+    def _run(self, layout: Layout, rows: int, hooks: bool) -> dict[str, Any] | None:
+        replicas, home = self._replicas, self._replicas.devices[0]
+        share = Share([min(row, layout.rows - 1) for row in range(rows)], layout.rows, home)
+        mirror = Mirror([*replicas.parameters.tensors, *replicas.buffers.tensors], [home])
+        mirror.refresh()
+        replica = Replica(replicas.modules, zip(mirror.tensors, mirror.copies[0], strict=True))
+        visit = Visit(replicas, replica, replicas.modules, share, self._per_sample)
+        for module in () if hooks else replica.modules.values():
+            for table in forward_hook_tables(module):
+                for key in [key for key, hook in table.items() if not _is_torchs(hook)]:
+                    del table[key]
+        accelerators = [] if home.type == "cpu" else [home]
+        kind = home.type if accelerators else "cuda"
+        with (
+            torch.random.fork_rng(accelerators, device_type=kind),
+            warnings.catch_warnings(action="ignore"),
+            shield_from_checkpoint(),
+        ):
+            try:
+                output = WholeBatch(None).call(replica.root, *self._call.part(layout, share))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:
+                return None
+        return {write.name: write.value for _, write in visit.writes()} | {OUTPUT: output}
+
+
+def _is_torchs(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.")
