@@ -59,6 +59,7 @@ def refusal(argv, capsys):
         ("--model squeezenet1_1", "cannot take RGB images of 8 x 8"),
         ("--model resnet18 --weights V9", "IMAGENET1K_V1"),
         ("--model timm/resnet18.nope", "a1_in1k"),
+        ("--model resnet18 --weights {}/foreign.pth", "does not fit this --model"),
         ("--weights {}/none.pth", "does not exist"),
         ("--weights {}/cut.pth", "truncated"),
         ("--weights {}/cut.safetensors", "truncated"),
@@ -88,6 +89,11 @@ def test_bad_input_gets_one_line_and_leaves_no_files(files, tmp_path, capsys, fl
     argv = arguments(files / "data", tmp_path / "out", flags.format(files))
     assert message in refusal(argv, capsys)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_weights_file_cannot_have_a_factory_called(files, capsys):
+    argv = ["train", "--data-path", f"{files}/data", "--weights", f"{files}/run/float.pth"]
+    assert f"add --model {MODELS}:tiny" in refusal(argv, capsys)
 
 
 def test_export_refuses_what_it_cannot_use(files, capsys):

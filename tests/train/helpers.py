@@ -114,7 +114,7 @@ class Ranks:
         self._scratch = tempfile.TemporaryDirectory()
         self._log = os.path.join(self._scratch.name, "log")
         open(self._log, "w").close()
-        argv = [*argv, "--dist-url", f"file://{self._scratch.name}/store", "--dist-timeout", "60"]
+        argv = [*argv, "--dist-url", f"file://{self._scratch.name}/store"]
         self.processes = []
         for rank in range(count):
             names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count}
@@ -123,16 +123,16 @@ class Ranks:
             process.start()
             self.processes.append(process)
 
-    def wait(self):
+    def wait(self, timeout=120):
         try:
             for process in self.processes:
-                process.join(120)
+                process.join(timeout)
             return [process.exitcode for process in self.processes]
         finally:
             self.kill()
 
-    def succeed(self):
-        assert set(self.wait()) == {0}, self.output
+    def succeed(self, timeout=120):
+        assert set(self.wait(timeout)) == {0}, self.output
         return self.output
 
     def kill(self):

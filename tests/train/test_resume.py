@@ -6,6 +6,8 @@ import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -24,8 +26,9 @@ def after_steps(count, action):
 
 def signal_group_at_step(count, number, rank=0):
     """As a terminal or a scheduler does, to the decoding processes too."""
+    command = [sys.executable, "-Sc", f"import os; os.killpg({os.getpid()}, {number:d})"]
     if int(os.environ["RANK"]) == rank:
-        after_steps(count, lambda: os.killpg(0, number))
+        after_steps(count, lambda: subprocess.run(command, process_group=0, check=True))
 
 
 def kill_after(seconds):

@@ -44,3 +44,13 @@ def test_unreadable_images_are_named_skipped_and_counted(data, tmp_path, extra):
     assert "Unreadable images skipped: 14" in output
     assert "bit-identical" in output
     assert results(tmp_path / "out")["qat"]["images"] == 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_compiled_run_is_the_eager_run(data, tmp_path, workers):
+    flags = "--global-batch-size 10 --float-epochs 1 --num-batch-norm-update-epochs 1"
+    train(data, tmp_path / "eager", flags, "exact")
+    compiled = Ranks(arguments(data, tmp_path / "compiled", f"{flags} --compile", "exact"), workers)
+    compiled.succeed(timeout=900)
+    assert_same_run(tmp_path / "eager", tmp_path / "compiled", 1e-9)

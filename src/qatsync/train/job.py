@@ -164,10 +164,10 @@ def _find_images(
     if path is None:
         return digits.CLASSES, digits.Digits(train=True), digits.Digits(train=False)
     known = saved["description"]["classes"] if saved else None
-    val_root = folder.find_split(path, folder.VAL_NAMES)
     if known and saved and settings.test_only and saved["progress"]["phase"] == "qat":
-        return known, None, folder.Folder(val_root, known, say)
+        return known, None, folder.Folder(folder.find_split(path, folder.VAL_NAMES), known, say)
     train_root = folder.find_split(path, folder.TRAIN_NAMES)
+    val_root = folder.find_split(path, folder.VAL_NAMES)
     classes = folder.find_classes(train_root)
     if known not in (None, classes):
         raise ValueError(

@@ -45,8 +45,8 @@ def resolve(given: dict[str, Any], launched: bool = False) -> Settings:
         given["resume"] = _latest_checkpoint(given)
     if given.get("resume"):
         inherited = _from_checkpoint(given)
-    elif weights.is_file(given.get("weights")):
-        inherited = weights.model_setting(given["weights"])
+    elif "model" not in given and weights.is_file(given.get("weights")):
+        inherited = _from_weights(given["weights"])
     else:
         inherited = {}
     values = inherited | given
@@ -82,6 +82,17 @@ def _latest_checkpoint(given: dict[str, Any]) -> str:
     default = Settings.output_dir if "data_path" in given else DIGITS_JOB["output_dir"]
     path = Path(given.get("output_dir", default), checkpoint.LATEST)
     return str(path) if path.exists() else ""
+
+
+def _from_weights(path: str) -> dict[str, Any]:
+    description = weights.read(path).description
+    if description is None:
+        return {}
+    model = description["model"]
+    # Weights get passed around, so a name in them must not be enough to import and call something.
+    if ":" in model and model != DIGITS_JOB["model"]:
+        raise ValueError(f"{path} is for a model from a factory; to call it, add --model {model}")
+    return {"model": model}
 
 
 def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:

@@ -92,11 +92,16 @@ def _calibration_images(job: Job) -> Iterator[Tensor]:
     seed = seed_of(job, "calibration", 0)
     steps = job.batching.plan(job.train_size, seed)[: job.settings.num_calibration_batches]
     shares = [share for step in steps for share in step.shares]
-    # Every worker has as many shares, so they can agree on a stop between any two.
+    seen = 0.0
     for batch in job.log.track(job.feed.training(shares, seed), "calibrating", len(shares)):
         job.check_stop()
-        if job.model.training or len(batch.images):
+        (images,) = job.world.sum([len(batch.images)])
+        seen += images
+        # Live batch norm needs every worker, and two images among them.
+        if images > 1 if job.model.training else len(batch.images):
             yield batch.images
+    if not seen:
+        raise ValueError("none of the calibration images can be read")
 
 
 def _train_qat(job: Job) -> None:

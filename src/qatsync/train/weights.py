@@ -36,12 +36,6 @@ def is_file(weights: str | None) -> TypeGuard[str]:
     return weights.lower().endswith(_SUFFIXES) or os.sep in weights or os.path.isfile(weights)
 
 
-def model_setting(name: str) -> dict[str, str]:
-    """The --model that a file implies."""
-    description = read(name).description
-    return {"model": description["model"]} if description else {}
-
-
 def read(name: str) -> Weights:
     path = Path(name)
     if path.suffix.lower() == ".safetensors" and path.is_file():

@@ -1,5 +1,6 @@
 """Decoding files in background processes."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -82,6 +83,8 @@ def read(
         batch_size=None,
         sampler=batches,
         num_workers=processes,
+        # A spawned worker would spawn these too, and import torch in each of them every epoch.
+        multiprocessing_context="fork" if processes and sys.platform == "linux" else None,
         pin_memory=pin,
         worker_init_fn=signals.obey_parent,
         generator=torch.Generator(),  # or it would draw from the model's random numbers
