@@ -35,7 +35,7 @@ def train_epoch(job: Job, title: str) -> None:
             meter.report()
             raise Interrupted(int(stop))
         # Dropout then follows from the progress, and no random state needs saving.
-        torch.manual_seed(stream(seed, progress.position, job.world.rank))
+        _seed_draws(stream(seed, progress.position, job.world.rank), job.world.device)
         meter.rate = _rate(job, step)
         if passes := _usable(job, step, passes) if unusual else passes:
             job.stepper(passes, step.size, meter.rate, usual=not unusual)
@@ -49,6 +49,13 @@ def train_epoch(job: Job, title: str) -> None:
             job.save(checkpoint.LATEST)
     if not progress.totals[2]:
         raise ValueError("none of the training images can be read")
+
+
+def _seed_draws(seed: int, device: torch.device) -> None:
+    """torch.manual_seed formats a stack trace for each idle backend, too slow for every step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def _is_full(job: Job, step: StepPlan, passes: list[Batch]) -> bool:

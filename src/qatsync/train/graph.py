@@ -1,7 +1,8 @@
 """Replaying a whole training step as one CUDA graph."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -10,28 +11,42 @@ from qatsync.train.data.feed import Batch
 _WARM_UP_STEPS = 3
 
 
+@contextmanager
+def running_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Move to ``stream``, in order with the work before and after."""
+    outer = torch.cuda.current_stream()
+    stream.wait_stream(outer)
+    with torch.cuda.stream(stream):
+        yield
+    outer.wait_stream(stream)
+
+
 class GraphedStep:
     """Runs ``step`` on batches that always have the same shapes. Each call is exactly one step.
 
     The first few run as they are, which compiles kernels and creates the optimizer's state.
+    Every backward of the model must run on ``stream``: autograd can remember an earlier one's,
+    and a capture fails if it touches the default stream.
     """
 
-    def __init__(self, step: Callable[[list[Batch]], None], say: Callable[[str], None]) -> None:
-        self._step, self._say = step, say
+    def __init__(
+        self,
+        step: Callable[[list[Batch]], None],
+        stream: torch.cuda.Stream,
+        say: Callable[[str], None],
+    ) -> None:
+        self._step, self._stream, self._say = step, stream, say
         self._calls = 0
         self._capturable = True
-        self._stream = torch.cuda.Stream()
         self._inputs: list[Batch] = []
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, batches: list[Batch]) -> None:
         self._calls += 1
-        if not self._capturable:
-            self._step(batches)
-        elif self._calls < _WARM_UP_STEPS:
-            self._warm_up(batches)
+        if self._calls < _WARM_UP_STEPS or not self._capturable:
+            self._run(batches)
         elif self._calls == _WARM_UP_STEPS:
-            self._warm_up_watching(batches)
+            self._run_watching(batches)
         else:
             self.graph = self.graph or self._capture(batches)
             for static, batch in zip(self._inputs, batches, strict=True):
@@ -39,18 +54,16 @@ class GraphedStep:
                 static.labels.copy_(batch.labels)
             self.graph.replay()
 
-    def _warm_up(self, batches: list[Batch]) -> None:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+    def _run(self, batches: list[Batch]) -> None:
+        with running_on(self._stream):
             self._step(batches)
-        torch.cuda.current_stream().wait_stream(self._stream)
 
-    def _warm_up_watching(self, batches: list[Batch]) -> None:
+    def _run_watching(self, batches: list[Batch]) -> None:
         """A step that reads a value from the GPU cannot be captured, and trying is not safe."""
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                self._warm_up(batches)
+                self._run(batches)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         waits = [w for w in caught or () if "called a synchronizing" in str(w.message)]

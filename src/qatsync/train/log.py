@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,6 +23,8 @@ class Log:
     """Only the main worker's speaks. A full disk or a closed pipe does not end the training."""
 
     def __init__(self, speaks: bool) -> None:
+        # tqdm's own lock is a semaphore, which Python reports as leaked if a worker fails.
+        tqdm.set_lock(threading.RLock())
         self._speaks = speaks
         self._bars = speaks and sys.stdout.isatty()
         self._bar: tqdm | None = None

@@ -118,7 +118,6 @@ def joined(settings: Settings, place: Placement) -> Iterator[World]:
     device = pick_device(settings.device, place.local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
     if place.size == 1:
         yield World(place, device)
         return

@@ -80,7 +80,10 @@ def test_two_rows_and_two_states_of_two_layers(devices):
 def detect(self, images, targets=None):
     scores = [self.conv(image).mean() for image in images]
     boxes = [t["boxes"] if isinstance(t, dict) else t for t in targets or [1] * len(images)]
-    return [{"boxes": b * score, "count": len(images) > 0} for b, score in zip(boxes, scores, strict=True)]
+    return [
+        {"boxes": b * score, "count": len(images) > 0}
+        for b, score in zip(boxes, scores, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("sequence", [list, tuple])

@@ -119,7 +119,13 @@ def test_merge_rules(devices):
     buffers = {name: torch.ones(3) for name in ("total", "average", "low", "high", "last")}
     buffers |= {"count": torch.tensor(5), "calls": torch.tensor(0), "idle": torch.rand(50)}
     rules = {"*.total": "sum", "*count": "sum", "0.average": "mean", "*.low": "min", "*.last": 0}
-    rules |= {"*.high": "max", "*.calls": "first", "*.rows": "sum", "*.loss": "sum", "*.idle": "mean"}
+    rules |= {
+        "*.high": "max",
+        "*.calls": "first",
+        "*.rows": "sum",
+        "*.loss": "sum",
+        "*.idle": "mean",
+    }
     model = nn.Sequential(Net(statistics, buffers, rows=10))
     wrapper, reference = pair(model, devices, merge=rules)
     total = model[0].total

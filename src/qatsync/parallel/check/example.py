@@ -36,7 +36,10 @@ def set_up(
     rows = range(layout.rows if layout.rows >= workers else 2 * workers)
     share = Share(sorted(row % layout.rows for row in rows), layout.rows, device)
     args, kwargs = call.part(layout, share)  # a copy
-    call, layout = Call(signature, tuple(args), kwargs, model.training), Layout(len(rows), layout.axes)
+    call, layout = (
+        Call(signature, tuple(args), kwargs, model.training),
+        Layout(len(rows), layout.axes),
+    )
     if _rows_are_equal(call, layout):
         _add_noise(call, layout)
     return replace(whole, call=call, layout=layout)

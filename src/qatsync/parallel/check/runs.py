@@ -70,7 +70,9 @@ class Experiment:
         part = self.call.part(self.layout, Share(rows, self.layout.rows, self.device))
         return trees.map_leaves(prepare, part)
 
-    def run(self, rows: Sequence[int], whole: Run | None = None, seed: int = 0, times: int = 1) -> Run:
+    def run(
+        self, rows: Sequence[int], whole: Run | None = None, seed: int = 0, times: int = 1
+    ) -> Run:
         model = self.copy()
         without_inner_dropout(model)
         run = Run(rows, model, snapshot(model))

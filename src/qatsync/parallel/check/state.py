@@ -51,7 +51,9 @@ def shapeless(model: nn.Module, after: nn.Module | None) -> Iterator[Finding]:
         elif what == "buffer" and tensor.numel() == 0:
             if not filled and dtypes[tensor.dtype] == 1:
                 fate, breaks = "and alone in its dtype, so a broadcast can lose it", (TORCH_DP,)
-            yield Finding("empty-buffer", name, f"The buffer {key} is empty, {fate}.", _FINAL_SHAPE, breaks)
+            yield Finding(
+                "empty-buffer", name, f"The buffer {key} is empty, {fate}.", _FINAL_SHAPE, breaks
+            )
 
 
 def written(whole: Run, chunks: Sequence[Run], run_twice: Callable[[], Run]) -> Iterator[Finding]:

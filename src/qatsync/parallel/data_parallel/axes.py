@@ -83,7 +83,8 @@ class Axes:
         growing = [
             axis
             for axis, size in enumerate(shapes[0])
-            if size and all(s[axis] * rows[0] == size * n for s, n in zip(shapes, rows, strict=True))
+            if size
+            and all(s[axis] * rows[0] == size * n for s, n in zip(shapes, rows, strict=True))
         ]
         if len(growing) > 1:
             raise Unmergeable(

@@ -20,7 +20,9 @@ from qatsync.parallel.data_parallel.trees import AUTO, Path
 def combine(rule: str, values: Sequence[Any], rows: Sequence[int]) -> Any:
     """Reduce numbers, or tensors on one device. A mean weighs each by its rows."""
     if rule == "mean":
-        return reduce(operator.add, [v * (n / sum(rows)) for v, n in zip(values, rows, strict=True)])
+        return reduce(
+            operator.add, [v * (n / sum(rows)) for v, n in zip(values, rows, strict=True)]
+        )
     if rule == "sum":
         return reduce(operator.add, values)
     if isinstance(values[0], Tensor):
@@ -100,7 +102,9 @@ class Gather:
             raise ValueError(f"{trees.label(path)} has no {sorted(unknown)}, only {list(parts)}")
         merged = {
             key: self.merge([part, *[other[key] for other in others]], own, (*path, key))
-            for (key, part), own in zip(parts.items(), trees.part_specs(spec, parts, path), strict=True)
+            for (key, part), own in zip(
+                parts.items(), trees.part_specs(spec, parts, path), strict=True
+            )
         }
         return trees.rebuild(first, merged)
 

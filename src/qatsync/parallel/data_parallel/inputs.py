@@ -36,7 +36,9 @@ def walk(node: Any, spec: Any, path: Path = (), found: list[Part] | None = None)
     if path:
         found.append(Part(path, node, spec))
     if parts and spec != SAMPLES:
-        for (key, part), own in zip(parts.items(), trees.part_specs(spec, parts, path), strict=True):
+        for (key, part), own in zip(
+            parts.items(), trees.part_specs(spec, parts, path), strict=True
+        ):
             if type(part) not in ATOMS:
                 walk(part, own, (*path, key), found)
     return found
@@ -171,7 +173,9 @@ def _ragged(value: Any, dim: int) -> bool:
 def _surely_samples(value: Any, parts: list[Part], dim: int) -> bool:
     if not _alike(value):
         return False
-    peers = [p.value for p in parts if type(p.value) in (list, tuple) and len(p.value) == len(value)]
+    peers = [
+        p.value for p in parts if type(p.value) in (list, tuple) and len(p.value) == len(value)
+    ]
     # One pair alone may be a batch and its mask.
     lone_pair = type(value) is tuple and len(value) == 2 and len(peers) == 1
     return not lone_pair and any(_ragged(peer, dim) for peer in peers)

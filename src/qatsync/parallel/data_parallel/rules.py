@@ -28,8 +28,7 @@ def validate(spec: Any, words: tuple[str | None, ...], argument: str) -> None:
 def inherits(kind: type, class_name: str) -> bool:
     """By name, for torch's private base classes and for those of deprecated packages."""
     return any(
-        base.__name__ == class_name and base.__module__.startswith("torch")
-        for base in kind.__mro__
+        base.__name__ == class_name and base.__module__.startswith("torch") for base in kind.__mro__
     )
 
 

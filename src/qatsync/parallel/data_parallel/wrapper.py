@@ -58,7 +58,9 @@ class DataParallel(nn.Module, Generic[T]):
         if merge is not None and not isinstance(merge, Mapping):
             raise TypeError(f"merge maps names to rules, such as {{'*.count': 'sum'}}: {merge!r}")
         for rule in (merge or {}).values():
-            validate(str(rule) if isinstance(rule, (dict, list, tuple)) else rule, REDUCTIONS, "merge")
+            validate(
+                str(rule) if isinstance(rule, (dict, list, tuple)) else rule, REDUCTIONS, "merge"
+            )
         self.module = module
         self.device_ids = _device_ids(device_ids)
         self.output_device = next(iter(self.device_ids), None)

@@ -110,7 +110,9 @@ class Writes:
             merged = torch.cat([copy.to(source.device) for copy in copies], axis)
             self._stores.append(partial(_overwrite, source, merged))
         elif type(rule) is int and any(copy.shape != source.shape for copy in copies):
-            self._stores.append(partial(_overwrite, source, self._gather.cat(copies, rule, (name,))))
+            self._stores.append(
+                partial(_overwrite, source, self._gather.cat(copies, rule, (name,)))
+            )
         elif moved:
             if copies[0] is not source:
                 self._stores.append(partial(_overwrite, source, copies[0]))
@@ -126,7 +128,9 @@ class Writes:
             name = self._replicas.names[id(tensor)]
             if self._replicas.rules.of(name) == "first":
                 continue
-            if not agree([tensor, *(copies[index] for copies in parameters.copies[: self._others])]):
+            if not agree(
+                [tensor, *(copies[index] for copies in parameters.copies[: self._others])]
+            ):
                 self._gather.warn(
                     name,
                     f"forward changes the parameter {name} differently in each replica, so the "
@@ -158,7 +162,9 @@ def _extended_axis(writes: list[Write]) -> int | None:
 
 
 @torch.no_grad()
-def _reduce_in_place(rule: str, source: Tensor, copies: list[Tensor], rows: Sequence[int], start: Tensor | None) -> Tensor:
+def _reduce_in_place(
+    rule: str, source: Tensor, copies: list[Tensor], rows: Sequence[int], start: Tensor | None
+) -> Tensor:
     # An observer that one replica never reached is still empty there.
     present = [i for i, copy in enumerate(copies) if copy.numel()] or [0]
     values = [copies[i].to(source.device) for i in present]
