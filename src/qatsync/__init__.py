@@ -5,9 +5,11 @@ from qatsync.model.calibrate import calibrate
 from qatsync.model.commit import update_ranges
 from qatsync.model.controls import disabled, freeze, ranges, unfreeze
 from qatsync.model.prepare import prepare
+from qatsync.model.reestimate import reestimate_batch_norm
 from qatsync.model.summary import summary
 from qatsync.parallel.check import check
 from qatsync.parallel.data_parallel import DataParallel
+from qatsync.quant.distillation import distillation_loss
 from qatsync.quant.formats import Activations, Weights
 from qatsync.quant.recipe import Recipe
 
@@ -19,11 +21,13 @@ __all__ = [
     "calibrate",
     "check",
     "disabled",
+    "distillation_loss",
     "export",
     "freeze",
     "load",
     "prepare",
     "ranges",
+    "reestimate_batch_norm",
     "summary",
     "unfreeze",
     "update_ranges",

@@ -1,9 +1,10 @@
 """Every private torch API that qatsync uses. tests/test_torch_private.py checks each one."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -103,7 +104,10 @@ def run_while_tracing(function: _Function) -> _Function:
 
 def without_dispatch(function: Any) -> Callable[..., Any]:
     """A torch.nn.functional function that runs its body, so that a mode sees the ops in there."""
-    names = {**function.__globals__, "__name__": __name__, "has_torch_function": lambda _: False}
+    # torch.compile looks a function's globals up by their module's name.
+    home = ModuleType(f"{__name__}_{function.__name__}")
+    names = vars(sys.modules.setdefault(home.__name__, home))
+    names.update(function.__globals__, __name__=home.__name__, has_torch_function=lambda _: False)
     copy = FunctionType(function.__code__.replace(), names, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
@@ -141,7 +145,9 @@ def prefix_state_dict(state: Mapping[str, Any], name: str) -> dict[str, Any]:
 def active_modes() -> tuple[list[Any], list[Any]]:
     """This thread's torch function modes and dispatch modes, outermost first."""
     dispatch = range(torch._C._len_torch_dispatch_stack())
-    return list(map(mode_at, range(mode_count()))), [*map(torch._C._get_dispatch_stack_at, dispatch)]
+    return list(map(mode_at, range(mode_count()))), [
+        *map(torch._C._get_dispatch_stack_at, dispatch)
+    ]
 
 
 @contextmanager

@@ -53,7 +53,9 @@ def test_grids_and_clamps(device, dtype, by_reference, grid, clamp):
 
 @pytest.mark.parametrize("span", [(0.0, 0.0), (2.0, 3.0), (-3.0, -2.0), (-1e-20, 1e-20)])
 def test_odd_ranges_and_values(device, by_reference, span):
-    data = torch.tensor([math.nan, math.inf, -math.inf, 3e38, -3e38, 0.0, 1e-21, 2.5], device=device)
+    data = torch.tensor(
+        [math.nan, math.inf, -math.inf, 3e38, -3e38, 0.0, 1e-21, 2.5], device=device
+    )
     args = data, lambda x: x, span, UINT8
     assert_same(quantize(*args), by_reference(quantize, *args))
 
@@ -76,7 +78,7 @@ def test_channels_last_is_kept_and_one_bit_is_saved(device):
     ranges = torch.tensor([[-1.0, 1.0]], device=device)
     y = fake.activation(x.requires_grad_(), ranges, None, 0, UINT8)
     assert y.stride() == x.stride()
-    assert [saved.nbytes for saved in y.grad_fn.saved_tensors] == [x.numel() // 8]
+    assert sum(t.nbytes for t in y.grad_fn.saved_tensors if t is not None) == x.numel() // 8
 
 
 def test_second_derivative(device, by_reference):

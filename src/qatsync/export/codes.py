@@ -24,9 +24,11 @@ class Codes:
     group_size: int | None = None
 
     @classmethod
-    def of(cls, weight: Tensor, grid: WeightGrid, factor: Tensor | None = None) -> Self:
+    def of(
+        cls, weight: Tensor, grid: WeightGrid, clip: Tensor | None, factor: Tensor | None = None
+    ) -> Self:
         """What training computes with. ``factor`` is that of a folded batch norm."""
-        codes, scale = reference.quantize_weight(weight, grid)
+        codes, scale = reference.quantize_weight(weight, grid, clip)
         if grid.group_size is not None:
             assert grid.axis is not None
             codes, scale = codes.reshape(weight.shape), scale.squeeze(2 - grid.axis)

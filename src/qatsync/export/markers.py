@@ -9,7 +9,7 @@ import torch
 from onnxscript import opset21
 from torch import Tensor
 
-from qatsync.model.arithmetic import Arithmetic
+from qatsync.model.arithmetic import Arithmetic, clip_of
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Site, Step
 from qatsync.model.state import Root
@@ -39,6 +39,7 @@ class WeightMark:
     target: Target
     grid: WeightGrid
     eps: float | None  # of the batch norm to fold in
+    clip: tuple[float, ...] | None
 
 
 class Marks:
@@ -81,9 +82,10 @@ class Marking(Arithmetic):
         plan = root._qatsync.plan
         self.marks, self.target = marks, plan.target
         # Read now, since buffers have no values while tracing.
+        self._clips = root.qatsync_clips.tolist() if plan.clips else []
         self._scales = [
             [x.item() for x in reference.scale_and_zero_point(span, site.grid)]
-            for site, span in zip(plan.sites, root.qatsync_ranges, strict=True)
+            for site, span in zip(plan.sites, root.qatsync_ranges, strict=False)
         ]
 
     def activation(
@@ -104,12 +106,15 @@ class Marking(Arithmetic):
         return x.copy_(y) if in_place and y is not x else y
 
     def parameters(
-        self, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
+        self, frame: Frame, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
     ) -> tuple[Tensor, Tensor | None]:
         assert step.weight is not None
         if weight.numel() == 0:
             return reference.layer_parameters(weight, bias, step.weight, norm)
-        mark = WeightMark(step.name, self.target, step.weight, None if norm is None else norm.eps)
+        clips = step.clips if clip_of(frame, step, weight) else None
+        clip = None if clips is None else tuple(self._clips[clips.start : clips.stop])
+        eps = None if norm is None else norm.eps
+        mark = WeightMark(step.name, self.target, step.weight, eps, clip)
         inputs = [weight] if norm is None else [weight, bias, *norm[:4]]
         shapes = [weight.shape] if norm is None else [weight.shape, weight.shape[:1]]
         outputs = torch.onnx.ops.symbolic_multi_out(

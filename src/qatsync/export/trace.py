@@ -28,7 +28,9 @@ class _Traced(nn.Module):
         return flat(self.call.structured(inputs))
 
 
-def trace(call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]], marks: Marks) -> ir.Model:
+def trace(
+    call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]], marks: Marks
+) -> ir.Model:
     shapes = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in axes]
     with ExitStack() as stack:
         stack.enter_context(untouched(call.model))
@@ -36,8 +38,17 @@ def trace(call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]], m
         for root in roots(call.model):
             if root._qatsync.arithmetic is not None:
                 stack.enter_context(computing_with(root, Marking(root, marks)))
-        program = torch.export.export(_Traced(call), (list(inputs),), dynamic_shapes=(shapes,), strict=False)
-        onnx = torch.onnx.export(program, dynamo=True, opset_version=OPSET, optimize=False, verbose=False, custom_translation_table=markers.TRANSLATIONS)
+        program = torch.export.export(
+            _Traced(call), (list(inputs),), dynamic_shapes=(shapes,), strict=False
+        )
+        onnx = torch.onnx.export(
+            program,
+            dynamo=True,
+            opset_version=OPSET,
+            optimize=False,
+            verbose=False,
+            custom_translation_table=markers.TRANSLATIONS,
+        )
     tidy.simplify(onnx.model)
     return onnx.model
 

@@ -27,15 +27,16 @@ def _codes(node: ir.Node, mark: WeightMark) -> Codes:
     """The codes of a marker. If it folds a batch norm, this also puts in the bias."""
     weight, *rest = (_tensor(value, mark) for value in node.inputs)
     assert weight is not None
+    clip = None if mark.clip is None else torch.tensor(mark.clip)
     if mark.eps is None:
-        return Codes.of(weight, mark.grid)
+        return Codes.of(weight, mark.grid, clip)
     bias, mean, var, gamma, beta = [*rest, None, None][:5]
     assert mean is not None and var is not None
     factor, shift = reference.fold(bias, reference.Norm(mean, var, gamma, beta, mark.eps))
     if not (factor.isfinite().all() and shift.isfinite().all()):
         raise ValueError(f"the batch norm after {mark.name} divides by zero or is not finite")
     editing.replace(node.outputs[1], Before(node, mark.name).constant("bias", shift.numpy()))
-    return Codes.of(weight, mark.grid, factor)
+    return Codes.of(weight, mark.grid, clip, factor)
 
 
 def _tensor(value: ir.Value | None, mark: WeightMark) -> Tensor | None:

@@ -36,7 +36,9 @@ def write(
         lowering.lower(graph, marks)
         names = input_names or call.paths
         values = [*graph.graph.inputs, *graph.graph.outputs]
-        for value, name in zip(values, [*names, *(output_names or call.output_paths())], strict=True):
+        for value, name in zip(
+            values, [*names, *(output_names or call.output_paths())], strict=True
+        ):
             value.name = name
         graph.metadata_props[METADATA_KEY] = call.interface(names).to_json()
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

@@ -12,6 +12,8 @@ from qatsync.kernels.launch import launch
 from qatsync.kernels.rounding import INFINITY, SMALLEST_SCALE, divide, round_half_even
 
 _BYTES = 512  # of the bit mask, for each program; eight elements each
+# The ranges, the pending observations, the row in both, and the kernel's constants.
+Site = tuple[Tensor, Tensor | None, int, tuple[Any, ...]]
 
 
 @triton.jit
@@ -34,6 +36,7 @@ def _forward(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
     bits_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
     pending_ptr: tl.tensor,
     row: int,
@@ -65,10 +68,14 @@ def _forward(
 
     steps = round_half_even(divide(x, scale))
     kept = tl.minimum(tl.maximum(steps, QMIN - zero_point), QMAX - zero_point)
-    quantized = finite & usable
-    tl.store(y_ptr + element, tl.where(quantized, kept * scale, x), exists)
+    quantized = tl.abs(x) < tl.where(usable, INFINITY, 0.0)
+    y = tl.where(quantized, kept * scale, x).to(y_ptr.dtype.element_ty)
+    tl.store(y_ptr + element, y, exists)
+    inside = (kept == steps) | ~quantized
+    if slope_ptr is not None:
+        tl.store(slope_ptr + element, y.to(tl.float32) - tl.where(inside, x, 0.0), exists)
     if bits_ptr is not None:
-        passes = (unclamped & ((kept == steps) | ~quantized)).to(tl.int32)
+        passes = (unclamped & inside).to(tl.int32)
         packed = tl.sum(passes << tl.arange(0, 8)[None, :], axis=1)
         tl.store(bits_ptr + byte, packed.to(tl.uint8), byte_exists)
     if pending_ptr is not None:
@@ -78,49 +85,77 @@ def _forward(
 
 @triton.jit
 def _backward(
-    grad_ptr: tl.tensor, out_ptr: tl.tensor, bits_ptr: tl.tensor, size: int, BYTES: tl.constexpr
+    grad_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    bits_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    size: int,
+    BYTES: tl.constexpr,
 ) -> None:
     byte, byte_exists, element, exists = _tile(size, BYTES)
     packed = tl.load(bits_ptr + byte, byte_exists, other=0).to(tl.int32)
     passes = ((packed[:, None] >> tl.arange(0, 8)[None, :]) & 1) != 0
-    tl.store(out_ptr + element, tl.where(passes, tl.load(grad_ptr + element, exists), 0.0), exists)
+    grad = tl.load(grad_ptr + element, exists, other=0.0)
+    tl.store(out_ptr + element, tl.where(passes, grad, 0.0), exists)
+    if slope_ptr is not None:
+        slope = tl.load(slope_ptr + element, exists, other=0.0).to(tl.float32)
+        tl.store(sums_ptr + tl.program_id(0), tl.sum(slope * grad.to(tl.float32)))
 
 
 def _programs(size: int) -> int:
     return -(-size // (8 * _BYTES))
 
 
-def _run(x: Tensor, y: Tensor, bits: Tensor | None, site: tuple[Any, ...]) -> None:
-    ranges, pending, row, *constants = site
+def _run(x: Tensor, y: Tensor, bits: Tensor | None, slope: Tensor | None, site: Site) -> None:
+    ranges, pending, row, constants = site
     size = x.numel()
-    launch(
-        _forward, _programs(size), (x, y, bits, ranges, pending, row, size), (*constants, _BYTES)
-    )
+    launch(_forward, _programs(size), (x, y, bits, slope, ranges, pending, row, size), constants)
 
 
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, site: tuple[Any, ...], in_place: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, site: Site, in_place: bool, nudge: Tensor | None, gain: float
+    ) -> Tensor:
         y = x if in_place else torch.empty_like(x)
         bits = x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
-        _run(x, y, bits, site)
+        slope = None if nudge is None else torch.empty_like(x)
+        _run(x, y, bits, slope, site)
         if in_place:
             ctx.mark_dirty(x)
-        ctx.save_for_backward(bits)
-        ctx.strides = x.stride()
+        ctx.save_for_backward(bits, slope)
+        ctx.settings = x.stride(), gain
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        apply = _Masked.apply if torch.is_grad_enabled() else _masked
-        return apply(grad, ctx.saved_tensors[0], ctx.strides), None, None
+        (bits, slope), (strides, gain) = ctx.saved_tensors, ctx.settings
+        if torch.is_grad_enabled():
+            out = _Masked.apply(grad, bits, strides)
+            sums = None if slope is None else grad.float() * slope
+        else:
+            sums = slope if slope is None else _sums_for(grad)
+            out = _masked(grad, bits, strides, slope, sums)
+        return out, None, None, None if sums is None else sums.sum() * gain, None
 
 
-def _masked(grad: Tensor, bits: Tensor, strides: tuple[int, ...]) -> Tensor:
-    out = grad.new_empty_strided(grad.shape, strides)
+def _sums_for(x: Tensor) -> Tensor:
+    return x.new_empty(_programs(x.numel()), dtype=torch.float32)
+
+
+def _masked(
+    grad: Tensor,
+    bits: Tensor,
+    strides: tuple[int, ...],
+    slope: Tensor | None = None,
+    sums: Tensor | None = None,
+) -> Tensor:
+    """The gradient where its bit is set. ``sums`` gets each program's part of ``grad * slope``."""
+    out, size = grad.new_empty_strided(grad.shape, strides), grad.numel()
     if grad.stride() != strides and not _same_order(grad, strides):
         grad = out.copy_(grad)  # the bits are in the input's memory order
-    launch(_backward, _programs(grad.numel()), (grad, out, bits, grad.numel()), (_BYTES,))
+    launch(_backward, _programs(size), (grad, out, bits, slope, sums, size), (_BYTES,))
     return out
 
 
@@ -158,19 +193,21 @@ def fake_quantize(
     qmax: int,
     clamp: tuple[float, float] | None,
     in_place: bool,
+    nudge: Tensor | None,
+    gain: float,
 ) -> Tensor:
     """See ``quant.fake.activation``. The result has the memory layout of ``x``."""
     if not _is_dense(x):
-        y = fake_quantize(x.clone(), ranges, pending, row, qmin, qmax, clamp, True)
+        y = fake_quantize(x.clone(), ranges, pending, row, qmin, qmax, clamp, True, nudge, gain)
         return x.copy_(y) if in_place else y
     floor, ceiling = (
         (None, None) if clamp is None else (c if math.isfinite(c) else None for c in clamp)
     )
-    site = ranges, pending, row, qmin, qmax, floor, ceiling
-    if x.requires_grad and torch.is_grad_enabled():
-        return _FakeQuantize.apply(x, site, in_place)
+    site = ranges, pending, row, (qmin, qmax, floor, ceiling, _BYTES)
+    if (x.requires_grad or nudge is not None) and torch.is_grad_enabled():
+        return _FakeQuantize.apply(x, site, in_place, nudge, gain)
     y = x if in_place else torch.empty_like(x)
-    _run(x, y, None, site)
+    _run(x, y, None, None, site)
     if in_place:
         torch.autograd.graph.increment_version(x)
     return y

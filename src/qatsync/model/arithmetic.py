@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from qatsync.model.notices import warn_once
 from qatsync.model.plan import Site, Step
 from qatsync.quant import fake
 from qatsync.quant.fake import Clamp
+from qatsync.quant.learned import Clip
 from qatsync.quant.reference import Norm
 
 if TYPE_CHECKING:
@@ -31,23 +33,43 @@ class Arithmetic:
         in_place: bool = False,
     ) -> Tensor:
         """Quantize ``x``, after clamping it as a ReLU or hardtanh would."""
+        if site.grid.dynamic_dims:
+            return fake.dynamic_activation(x, site.grid)
         root = frame.root
         observes = (root.training or frame.module.training) and not frame.state.frozen_ranges
         pending = root._qatsync_pending if observes else None
+        nudge = root.qatsync_nudges[site.row].to(x.device) if site.grid.learned else None
         return fake.activation(
-            x, root.qatsync_ranges, pending, site.row, site.grid, clamp, in_place
+            x, root.qatsync_ranges, pending, site.row, site.grid, clamp, in_place, nudge
         )
 
     def parameters(
-        self, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
+        self, frame: "Frame", step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
     ) -> tuple[Tensor, Tensor | None]:
         """The weight and bias to compute with. A recurrent op asks once for each of its weights."""
         assert step.weight is not None
-        return fake.layer_parameters(weight, bias, step.weight, norm)
+        return fake.layer_parameters(weight, bias, step.weight, norm, clip_of(frame, step, weight))
+
+
+def clip_of(frame: "Frame", step: Step, weight: Tensor) -> Clip | None:
+    """The learned ratios of a step's weight, if it has any."""
+    clips, root = step.clips, frame.root
+    if clips is None or step.weight is None:
+        return None
+    if step.weight.axis is not None and weight.shape[step.weight.axis] != clips.stop - clips.start:
+        warn_once(
+            f"{frame.state.plan.token}{clips.name} clips",
+            f"{clips.name} has another number of channels than prepare saw, so its weight scales "
+            "are not learned. Prepare the model after any change to its layers.",
+        )
+        return None
+    first = len(root.qatsync_ranges)
+    nudge = root.qatsync_nudges[first + clips.start : first + clips.stop]
+    return Clip(root.qatsync_clips[clips.start : clips.stop], nudge.to(weight.device))
 
 
 class Watching(Arithmetic):
-    """The float model, with ``see`` called on whatever would be quantized."""
+    """The float model, with ``see`` called on whatever would be quantized over a range."""
 
     quantizes = False
 
@@ -64,10 +86,11 @@ class Watching(Arithmetic):
     ) -> Tensor:
         if clamp is not None:
             x = x.clamp_(*clamp) if in_place else fake.clamped(x, clamp)
-        self.see(frame, site, x)
+        if not site.grid.dynamic_dims:
+            self.see(frame, site, x)
         return x
 
     def parameters(
-        self, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
+        self, frame: "Frame", step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
     ) -> tuple[Tensor, Tensor | None]:
         return weight, bias

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._torch_private import tree_leaves
-from qatsync.model.arithmetic import Watching
+from qatsync.model.arithmetic import Watching, clip_of
 from qatsync.model.frame import Frame
-from qatsync.model.plan import Site
+from qatsync.model.plan import Site, Step
 from qatsync.model.preserve import modes_kept
 from qatsync.model.state import Root, computing_with, roots
-from qatsync.quant import fake, histogram, ranges
+from qatsync.quant import fake, histogram, ranges, reference
+from qatsync.quant.reference import Norm
 
 METHODS = ("minmax", "percentile", "mse")
 # Attributes of the root, and not of the watcher, so that DataParallel merges its replicas' copies.
-_RULES = {"_qatsync_seen": "max", "_qatsync_counts": "sum"}
+_RULES = {"_qatsync_seen": "max", "_qatsync_counts": "sum", "_qatsync_best_clips": "max"}
 
 
 class _Calibration(Watching):
@@ -39,6 +40,15 @@ class _Calibration(Watching):
                 root._qatsync_counts.device
             )
 
+    def parameters(
+        self, frame: Frame, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if step.weight and step.clips and weight.numel() and clip_of(frame, step, weight):
+            best = frame.root._qatsync_best_clips[step.clips.start : step.clips.stop]
+            if not best.any():
+                best.copy_(reference.best_clip(weight, step.weight))
+        return weight, bias
+
 
 @contextmanager
 def calibrate(
@@ -47,6 +57,7 @@ def calibrate(
     """Replace the ranges by those of the forwards that all workers run inside this block.
 
     Those run in float, in eval mode and without gradients. If the block raises, nothing changes.
+    Learned weight scales start again from those with the least squared error.
 
     Args:
         method: ``"minmax"`` takes the extremes. ``"percentile"`` leaves out the rarest values at
@@ -65,9 +76,11 @@ def calibrate(
             model.eval()
             yield
         results = [_chosen_ranges(root, method, percentile) for root in found]
+        for root in found:
+            _take_clips(root)
     for root, (new, seen) in zip(found, results, strict=True):
         root.qatsync_updates.masked_fill_(seen, 0)
-        ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, 1.0)
+        ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
         root._qatsync_pending.fill_(ranges.NOTHING)
 
 
@@ -79,13 +92,21 @@ def _collecting(root: Root, with_counts: bool) -> Iterator[None]:
     root._qatsync_seen = table.new_full((len(table) + 1, 2), ranges.NOTHING)
     bins = histogram.BINS if with_counts else 1
     root._qatsync_counts = table.new_zeros(len(table), bins, dtype=torch.int64)
+    clips = root._qatsync.plan.clips
+    root._qatsync_best_clips = table.new_zeros(clips[-1].stop if clips else 1)
     root._merge_rules = {**rules, **_RULES}
     try:
         with computing_with(root, _Calibration()):
             yield
     finally:
         root._merge_rules = rules
-        del root._qatsync_seen, root._qatsync_counts
+        del root._qatsync_seen, root._qatsync_counts, root._qatsync_best_clips
+
+
+def _take_clips(root: Root) -> None:
+    if root._qatsync.plan.clips:
+        best = root._qatsync.workers.max_(root._qatsync_best_clips.to(root.qatsync_clips))
+        root.qatsync_clips.copy_(torch.where(best > 0, best, root.qatsync_clips))
 
 
 def _chosen_ranges(root: Root, method: str, percentile: float) -> tuple[Tensor, Tensor]:
@@ -97,7 +118,7 @@ def _chosen_ranges(root: Root, method: str, percentile: float) -> tuple[Tensor, 
         return new, seen
     counts = state.workers.sum_(root._qatsync_counts.to(new.device)).cpu()
     spans = new.cpu()
-    for site, saw_data in zip(state.plan.sites, seen.tolist(), strict=True):
+    for site, saw_data in zip(state.plan.sites, seen.tolist(), strict=False):
         if saw_data and method == "percentile":
             spans[site.row] = histogram.percentile_range(
                 counts[site.row], spans[site.row], percentile
@@ -118,7 +139,7 @@ def _check(root: Root, observed: Tensor, seen: Tensor) -> None:
         raise RuntimeError(
             "calibration saw only zeros, so the ranges are unchanged: calibrate on real data"
         )
-    if missed := [site.name for site, saw in zip(sites, seen.tolist(), strict=True) if not saw]:
+    if missed := [site.name for site, saw in zip(sites, seen.tolist(), strict=False) if not saw]:
         warnings.warn(
             f"qatsync: calibration never reached {len(missed)} of {len(sites)} sites, which keep "
             f"their ranges: {', '.join(missed[:5])}{', ...' if len(missed) > 5 else ''}",

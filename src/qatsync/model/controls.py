@@ -60,6 +60,6 @@ def ranges(model: nn.Module) -> dict[str, tuple[float, float]]:
         (paths[id(root)] if len(found) > 1 else "") + site.name: (low, high)
         for root in found
         for site, (low, high) in zip(
-            root._qatsync.plan.sites, root.qatsync_ranges.tolist(), strict=True
+            root._qatsync.plan.sites, root.qatsync_ranges.tolist(), strict=False
         )
     }

@@ -30,6 +30,7 @@ class LayerCall:
     def __init__(
         self, frame: "Frame", step: Step, op: Op, func: Any, args: list[Any], rest: dict[str, Any]
     ) -> None:
+        self.frame = frame
         self.arithmetic = frame.state.arithmetic
         self.step = step
         self.op = op
@@ -41,7 +42,9 @@ class LayerCall:
         assert self.arithmetic is not None
         op, args = self.op, list(self.args)
         bias = None if op.bias is None else args[op.bias]
-        args[op.weight], bias = self.arithmetic.parameters(self.step, args[op.weight], bias, norm)
+        args[op.weight], bias = self.arithmetic.parameters(
+            self.frame, self.step, args[op.weight], bias, norm
+        )
         if op.bias is not None:
             args[op.bias] = bias
         return self.func(*args, **self.rest)

@@ -99,6 +99,7 @@ class Graph:
     train_calls: dict[Path, Calls] = field(default_factory=dict)
     train_modules: set[str] = field(default_factory=set)
     checkpointing: set[Path] = field(default_factory=set)  # calls that open a checkpoint
+    ends: set[Key] = field(default_factory=set)  # the first and last layer of each run
     products: dict[str, Layer] = field(default_factory=dict)  # by ops outside the table
     readers: dict[str, str] = field(default_factory=dict)  # parameter name: its op, "" if in table
 
@@ -113,5 +114,6 @@ class Graph:
                 own.setdefault(path, calls).merge(calls)
         self.train_modules |= other.train_modules
         self.checkpointing |= other.checkpointing
+        self.ends |= other.ends
         self.products = other.products | self.products
         self.readers = other.readers | self.readers

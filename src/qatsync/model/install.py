@@ -13,7 +13,7 @@ from qatsync.model import commit, methods, stored
 from qatsync.model.methods import Method
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Placed, Scope
-from qatsync.model.state import Root, State, attach, follow_ranges
+from qatsync.model.state import Root, follow_ranges
 
 # On every prepared module: the method that prepare made its forward, even if others wrap it since.
 _MARK = "_qatsync_forward"
@@ -28,8 +28,7 @@ def can_wrap(module: nn.Module) -> bool:
     return not isinstance(module, torch.jit.ScriptModule)
 
 
-def install(root: Root, state: State, ranges: torch.Tensor, placed: Mapping[str, Placed]) -> None:
-    attach(root, state, ranges)
+def install(root: Root, placed: Mapping[str, Placed]) -> None:
     for name, module in root.named_modules():
         _wrap(module, root, placed[name])
     _override(root, root, placed[""], private.CONVERT_METHOD, methods.convert)

@@ -101,12 +101,14 @@ def convert(
     module: nn.Module, root: Root, _: Placed, name: str, shadowed: Any, /, *args: Any, **kw: Any
 ) -> Any:
     """What ``to`` and ``half`` call on the root. Ranges would overflow in half precision."""
-    ranges, updates = root.qatsync_ranges, root.qatsync_updates
+    tables = {n: b for n, b in root.named_buffers(recurse=False) if n.startswith("qatsync_")}
     result = private.convert_tensors(module, *args, **kw)
-    moved = root.qatsync_ranges
-    if moved.dtype not in (torch.float32, torch.float64):
-        root.qatsync_ranges = ranges.to(moved.device, torch.float32)
-    if root.qatsync_updates.dtype != updates.dtype:
-        root.qatsync_updates = updates.to(moved.device)
+    for key, before in tables.items():
+        moved = getattr(root, key)
+        if not before.is_floating_point():
+            if moved.dtype != before.dtype:
+                setattr(root, key, before.to(moved.device))
+        elif moved.dtype not in (torch.float32, torch.float64):
+            setattr(root, key, before.to(moved.device, torch.float32))
     follow_ranges(root)
     return result

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from qatsync.model.graph import Graph, Key, Path, Source, Use, module_of
 from qatsync.model.ops import UNBOUNDED, Span
-from qatsync.model.plan import Fold, Site, Step
-from qatsync.quant.formats import Grid
+from qatsync.model.plan import Clips, Fold, Site, Step
+from qatsync.quant.formats import Grid, WeightGrid
 from qatsync.quant.recipe import Recipe, recipe_for
 from qatsync.quant.targets import Target
 
@@ -17,9 +17,12 @@ class Placement:
 
     def __init__(self, graph: Graph, recipe: Recipe, target: Target) -> None:
         self.nodes, self.target = graph.nodes, target
-        self.recipes = {key: recipe_for(recipe, module_of(key.path)) for key in self.nodes}
+        self.recipes = {
+            key: recipe_for(recipe, module_of(key.path), key in graph.ends) for key in self.nodes
+        }
         self.names = _op_names(graph)
         self.sites: list[Site] = []
+        self.clips: dict[str, Clips] = {}
         self.spans: list[Span] = []  # each site's provisional range
         self._checkpointing = graph.checkpointing
         self._folds = {key: norm for key in self.nodes if (norm := self._norm_after(key))}
@@ -43,12 +46,13 @@ class Placement:
         recipe = self.recipes[key]
         if recipe is None or recipe.activations is None:
             return None
-        return self.target.activation_grid(recipe.activations)
+        sample_dims = len(self.nodes[key].weight_shape or (0, 0)) - 1
+        return self.target.activation_grid(recipe.activations, sample_dims)
 
     def _byte_grid(self, key: Key) -> Grid | None:
-        """Runtimes have integer kernels for 8-bit activations only."""
+        """Runtimes have integer kernels for static 8-bit activations only."""
         grid = self._grid(key)
-        return grid if grid is not None and grid.qmax - grid.qmin == 255 else None
+        return grid if grid and grid.qmax - grid.qmin == 255 and not grid.dynamic_dims else None
 
     def _layer_grid(self, key: Key) -> Grid | None:
         op = self.nodes[key].op
@@ -109,7 +113,7 @@ class Placement:
         return is_function and all(s.producer in self._outputs for s in node.inputs[0])
 
     def _choose_skip_connections(self) -> None:
-        """A residual add joins the kernel of the convolution before it, if its skip is quantized."""
+        """A residual add joins the kernel of the convolution before it if its skip is quantized."""
         convs = {self._folds.get(key, key): key for key in self.nodes if key.kind == "conv"}
         for key, node in self.nodes.items():
             if key.kind != "add" or (grid := self._byte_grid(key)) is None:
@@ -137,7 +141,7 @@ class Placement:
             if node.op.role == "clamp" and node.plain and not node.escapes and not node.moved:
                 grids = {self._inputs.get(user) for user in node.users}
                 alone = all(len(self.nodes[u.key].inputs[u.position]) == 1 for u in node.users)
-                if alone and len(grids) == 1 and (grid := grids.pop()) is not None:
+                if alone and len(grids) == 1 and (grid := grids.pop()) and not grid.dynamic_dims:
                     self._outputs.setdefault(key, grid)
 
     def _step(self, key: Key) -> Step:
@@ -154,14 +158,28 @@ class Placement:
             step = replace(step, output=site)
         if (recipe := self.recipes[key]) is not None and node.weight_shape is not None:
             grid = self.target.weight_grid(recipe.weights, node.op.axis, node.weight_shape)
-            step = replace(step, weight=grid, fold=self._fold(key))
+            step = replace(step, weight=grid, clips=self._clips(key, grid), fold=self._fold(key))
         return step
+
+    def _clips(self, key: Key, grid: WeightGrid) -> Clips | None:
+        """All calls of a module share them, so that its weight is exported once."""
+        node = self.nodes[key]
+        if not grid.learned or node.op.role == "recurrent" or node.weight_shape is None:
+            return None
+        name = f"{module_of(key.path)}:{_numbered(key.kind, key.number)}"
+        if name not in self.clips:
+            start = next(reversed(self.clips.values())).stop if self.clips else 0
+            channels = 1 if grid.axis is None else max(node.weight_shape[grid.axis], 1)
+            self.clips[name] = Clips(name, start, start + channels)
+        return self.clips[name]
 
     def _input_site(self, use: Use) -> Site | None:
         if (grid := self._inputs.get(use)) is None:
             return None
         node = self.nodes[use.key]
         name = f"{self.names[use.key]}.in{use.position or ''}"
+        if grid.dynamic_dims:
+            return Site(name, -1, grid)
         source, *others = node.inputs[use.position]
         if others:
             return self._site(name, grid, node.spans.get(use.position))

@@ -19,12 +19,24 @@ class Shared:
 
 @dataclass(frozen=True)
 class Site:
-    """One activation quantizer. ``row`` is its place in the model's tables of ranges."""
+    """One activation quantizer. ``row`` is its place in the model's tables of ranges.
+
+    A site with a dynamic grid has no row, and is not among the plan's sites.
+    """
 
     name: str
     row: int
     grid: Grid
     limits: Span = UNBOUNDED
+
+
+@dataclass(frozen=True)
+class Clips:
+    """Where the ratios of one learned weight are in the model's table of clips."""
+
+    name: str
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,7 @@ class Step:
     output: Site | None = None
     gate: Site | None = None  # the sigmoid inside a SiLU
     weight: WeightGrid | None = None
+    clips: Clips | None = None
     fold: Fold | None = None
 
 
@@ -102,5 +115,6 @@ class Plan(Shared):
     recipe: Recipe
     target: Target
     sites: tuple[Site, ...]
+    clips: tuple[Clips, ...]
     layers: tuple[Layer, ...]
     token: str = field(default_factory=lambda: uuid4().hex, compare=False)  # tells plans apart

@@ -13,7 +13,7 @@ from qatsync.model.graph import Graph
 from qatsync.model.placement import Placement
 from qatsync.model.plan import Plan
 from qatsync.model.scopes import place_modules
-from qatsync.model.state import State
+from qatsync.model.state import State, attach
 from qatsync.model.summary import Summary, list_layers
 from qatsync.model.survey import add_unreached_layers, survey
 from qatsync.model.wrappers import unwrap
@@ -70,13 +70,11 @@ def prepare(
             f"this {type(root).__name__} has nothing to quantize: no convolution, linear or "
             f"recurrent layer can take it. {Summary(layers)}"
         )
-    plan = Plan(chosen, runtime, tuple(placement.sites), layers)
+    plan = Plan(chosen, runtime, tuple(placement.sites), tuple(placement.clips.values()), layers)
     placed = place_modules(graph, placement.steps, names)
     with torch.inference_mode(False):
-        like = next(p for p in root.parameters() if p.is_floating_point())
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        ranges = torch.tensor(placement.spans, dtype=dtype, device=like.device).view(-1, 2)
-        install.install(root, State(plan, workers, Arithmetic()), ranges, placed)
+        attach(root, State(plan, workers, Arithmetic()), placement.spans)
+        install.install(root, placed)
     return model
 
 

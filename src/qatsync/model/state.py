@@ -2,7 +2,9 @@
 
 - ``qatsync_ranges`` and ``qatsync_updates`` are buffers; ``quant/ranges.py`` explains them.
 - ``_qatsync_pending`` is no buffer, since DDP would overwrite it with rank 0's between the
-  forwards of one step. ``_qatsync_limits`` is constant.
+  forwards of one step. ``_qatsync_limits`` and ``_qatsync_momenta`` are constant.
+- With learned formats, ``qatsync_clips`` is a buffer and ``qatsync_nudges`` a parameter, with an
+  entry for each range and then for each clip; ``quant/learned.py`` explains them.
 - ``_qatsync`` is a ``State``, which is replaced and never changed, so replicas can share it.
 """
 
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from qatsync.model.ops import UNBOUNDED, Span
 from qatsync.model.plan import Plan, Shared
 from qatsync.parallel.workers import Workers
 from qatsync.quant.ranges import NOTHING
@@ -67,12 +70,26 @@ def computing_with(root: Root, arithmetic: "Arithmetic | None") -> Iterator[None
         change(root, arithmetic=before)
 
 
-def attach(root: Root, state: State, ranges: torch.Tensor) -> None:
+def attach(root: Root, state: State, spans: list[Span]) -> None:
+    """Add the state, with ``spans`` as the provisional ranges."""
+    plan = state.plan
+    like = next(p for p in root.parameters() if p.is_floating_point())
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    # Without sites the tables have one spare row, since empty buffers break torch's replication.
+    ranges = torch.tensor(spans or [(0.0, 0.0)], dtype=dtype, device=like.device)
     root._qatsync = state
     root.register_buffer("qatsync_ranges", ranges)
     root.register_buffer("qatsync_updates", ranges.new_zeros(len(ranges), dtype=torch.int64))
     root._qatsync_pending = torch.full_like(ranges, NOTHING)
-    root._qatsync_limits = ranges.new_tensor([site.limits for site in state.plan.sites]).view(-1, 2)
+    root._qatsync_limits = ranges.new_tensor([site.limits for site in plan.sites] or [UNBOUNDED])
+    momenta = [[0.0 if site.grid.learned else plan.recipe.momentum] for site in plan.sites]
+    root._qatsync_momenta = ranges.new_tensor(momenta or [[0.0]])
+    channels = plan.clips[-1].stop if plan.clips else 0
+    if channels:
+        root.register_buffer("qatsync_clips", ranges.new_ones(channels))
+    if channels or any(site.grid.learned for site in plan.sites):
+        # In the dtype of the other parameters, which FSDP requires.
+        root.qatsync_nudges = nn.Parameter(like.new_zeros(len(ranges) + channels))
     # These two tell qatsync.DataParallel and qatsync.check what they need to know.
     root._merge_rules = {**getattr(root, "_merge_rules", {}), "_qatsync_pending": "max"}
     root._syncs_batch_norm = True
@@ -85,3 +102,4 @@ def follow_ranges(root: Root) -> None:
         with torch.inference_mode(False):
             root._qatsync_pending = pending.to(ranges)
             root._qatsync_limits = root._qatsync_limits.to(ranges)
+            root._qatsync_momenta = root._qatsync_momenta.to(ranges)

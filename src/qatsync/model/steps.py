@@ -53,7 +53,9 @@ def _recurrent(
 ) -> Any:
     arithmetic = frame.state.arithmetic
     if step.weight is not None and arithmetic is not None and arithmetic.quantizes:
-        args = recurrent.with_weights(args, lambda w: arithmetic.parameters(step, w, None, None)[0])
+        args = recurrent.with_weights(
+            args, lambda weight: arithmetic.parameters(frame, step, weight, None, None)[0]
+        )
     return func(*args, **rest)
 
 

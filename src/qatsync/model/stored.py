@@ -13,6 +13,7 @@ from qatsync.quant.ranges import NOTHING
 
 FORMAT_VERSION = 1
 _TABLES = ("qatsync_ranges", "qatsync_updates")
+_CLIPS, _NUDGES = "qatsync_clips", "qatsync_nudges"
 # These two are no buffers, since averaging two models' buffers would garble them.
 _HEADER, _FROZEN = "qatsync_header", "qatsync_frozen"
 
@@ -25,7 +26,8 @@ def add_hooks(root: Root) -> None:
 def _header(root: Root) -> dict[str, Any]:
     plan = root._qatsync.plan
     sites = [site.name for site in plan.sites]
-    return {"version": FORMAT_VERSION, "target": plan.target.name, "sites": sites}
+    clips = [[each.name, each.stop - each.start] for each in plan.clips]
+    return {"version": FORMAT_VERSION, "target": plan.target.name, "sites": sites, "clips": clips}
 
 
 def _save(root: Root, entries: dict[str, Any], prefix: str, _: Any) -> None:
@@ -47,6 +49,11 @@ def _load(
     _errors: list[str],
 ) -> None:
     """Runs before anything is copied, on torch's own shallow copy of the caller's dict."""
+    # Nudges are zero between steps, and their number says nothing about the fit.
+    stored_nudges = entries.pop(prefix + _NUDGES, None)
+    if (nudges := getattr(root, _NUDGES, None)) is not None:
+        fits = stored_nudges is not None and stored_nudges.shape == nudges.shape
+        entries[prefix + _NUDGES] = stored_nudges if fits else torch.zeros_like(nudges)
     if not any(prefix + key in entries for key in (*_TABLES, _HEADER)):
         _load_float(root, entries, prefix)
         return
@@ -58,6 +65,10 @@ def _load(
             missing += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(own) - set(stored))]
             unexpected += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(stored) - set(own))]
             _match_rows(root, entries, prefix, stored, own)
+        if header["clips"] and root._qatsync.plan.clips and prefix + _CLIPS in entries:
+            _match_clips(root, entries, prefix, header["clips"], missing, unexpected)
+    if root._qatsync.plan.clips and prefix + _CLIPS in entries:
+        entries[prefix + _CLIPS] = entries[prefix + _CLIPS].to(root.qatsync_clips.dtype)
     if (spans := entries.get(prefix + "qatsync_ranges")) is not None:
         entries[prefix + "qatsync_ranges"] = _checked(spans).to(root.qatsync_ranges.dtype)
     if prefix + _FROZEN in entries:
@@ -66,7 +77,7 @@ def _load(
 
 
 def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
-    if not any(prefix + name in entries for name, _ in root.named_parameters()):
+    if not any(prefix + name in entries for name, _ in root.named_parameters() if name != _NUDGES):
         return
     warnings.warn(
         "qatsync: this state dict has no ranges, so those in the model belong to other weights. "
@@ -75,6 +86,8 @@ def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
     )
     entries[prefix + "qatsync_ranges"] = root.qatsync_ranges
     entries[prefix + "qatsync_updates"] = torch.zeros_like(root.qatsync_updates)
+    if root._qatsync.plan.clips:
+        entries[prefix + _CLIPS] = torch.ones_like(root.qatsync_clips)
     root._qatsync_pending.fill_(NOTHING)
 
 
@@ -118,3 +131,23 @@ def _match_rows(
             table = getattr(root, key).clone()
             table[shared] = entries[prefix + key][[rows[own[row]] for row in shared]].to(table)
             entries[prefix + key] = table
+
+
+def _match_clips(
+    root: Root,
+    entries: dict[str, Any],
+    prefix: str,
+    stored: list[tuple[str, int]],
+    missing: list[str],
+    unexpected: list[str],
+) -> None:
+    """The same for the clips, where a layer's number of channels has to match too."""
+    names, sizes = zip(*stored, strict=True)
+    parts = dict(zip(names, entries[prefix + _CLIPS].split(sizes), strict=True))
+    table = entries[prefix + _CLIPS] = root.qatsync_clips.clone()
+    for clips in root._qatsync.plan.clips:
+        if clips.name in parts and len(parts[clips.name]) == clips.stop - clips.start:
+            table[clips.start : clips.stop] = parts.pop(clips.name)
+        else:
+            missing.append(f"{prefix}{_CLIPS}[{clips.name}]")
+    unexpected += [f"{prefix}{_CLIPS}[{name}]" for name in parts]

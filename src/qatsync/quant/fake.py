@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qatsync.quant import reference
 from qatsync.quant.formats import Grid, WeightGrid
+from qatsync.quant.learned import GAIN, Clip
 from qatsync.quant.reference import Norm
 
 Clamp = tuple[float, float]
@@ -43,11 +44,12 @@ def activation(
     grid: Grid,
     clamp: Clamp | None = None,
     in_place: bool = False,
+    nudge: Tensor | None = None,
 ) -> Tensor:
     """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
     if _kernels_take(x) and ranges.dtype == torch.float32 and ranges.device == x.device:
         return _kernel("activation").fake_quantize(
-            x, ranges, pending, row, grid.qmin, grid.qmax, clamp, in_place
+            x, ranges, pending, row, grid.qmin, grid.qmax, clamp, in_place, nudge, 1 / GAIN
         )
     # Autograd keeps a hardtanh's input, which is about to be overwritten.
     y = x.clone() if in_place and clamp not in (None, _RELU) else x
@@ -55,8 +57,12 @@ def activation(
         y = clamped(y, clamp)
     if pending is not None:
         observe(y, pending, row)
-    y = reference.fake_quantize(y, ranges[row].to(x.device), grid)
+    y = reference.fake_quantize(y, ranges[row].to(x.device), grid, nudge)
     return x.copy_(y) if in_place else y
+
+
+def dynamic_activation(x: Tensor, grid: Grid) -> Tensor:
+    return x if x.numel() == 0 else reference.fake_quantize(x, reference.own_spans(x, grid), grid)
 
 
 def clamped(x: Tensor, clamp: Clamp) -> Tensor:
@@ -69,14 +75,18 @@ def observe(x: Tensor, pending: Tensor, row: int) -> None:
 
 
 def layer_parameters(
-    weight: Tensor, bias: Tensor | None, grid: WeightGrid, norm: Norm | None
+    weight: Tensor,
+    bias: Tensor | None,
+    grid: WeightGrid,
+    norm: Norm | None,
+    clip: Clip | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """See ``reference.layer_parameters``."""
-    if _kernels_take(weight) and grid.axis == 0 and grid.group_size is None:
+    if _kernels_take(weight) and grid.axis == 0 and grid.group_size is None and clip is None:
         kernel = _kernel("weight")
         if kernel.has_dense_rows(weight):
             return kernel.layer_parameters(weight, bias, grid.qmax, norm)
-    return reference.layer_parameters(weight, bias, grid, norm)
+    return reference.layer_parameters(weight, bias, grid, norm, clip)
 
 
 def move_statistics(mean: Tensor, var: Tensor, batch: Tensor, momentum: float) -> None:

@@ -10,11 +10,15 @@ class Weights:
 
     A group is ``group_size`` consecutive input features of one output channel. Convolutions, and
     layers whose input size is no multiple of it, get a scale per channel instead.
+
+    The largest weight gets the top code. With ``learned``, each channel's scales are narrowed by a
+    ratio that the optimizer trains, and larger weights are clipped.
     """
 
     bits: int = 8
     per: Literal["tensor", "channel", "group"] = "channel"
     group_size: int = 32
+    learned: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.bits, int) or not 2 <= self.bits <= 8:
@@ -27,13 +31,22 @@ class Weights:
 
 @dataclass(frozen=True)
 class Activations:
-    """Integer activations with one range per site."""
+    """Integer activations. By default each site has one range, which follows what it sees.
+
+    Args:
+        dynamic: Take a range from each token (each sample, for a convolution) as it comes.
+        learned: The optimizer trains the width of each range.
+    """
 
     bits: int = 8
+    dynamic: bool = False
+    learned: bool = False
 
     def __post_init__(self) -> None:
         if self.bits not in (4, 8, 16):
             raise ValueError(f"activations take 4, 8 or 16 bits, not {self.bits!r}")
+        if self.dynamic and self.learned:
+            raise ValueError("dynamic activations keep no range, so there is none to be learned")
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,8 @@ class Grid:
 
     qmin: int
     qmax: int
+    learned: bool = False
+    dynamic_dims: int = 0  # if not 0, each slice over so many last axes has a range of its own
 
     @property
     def symmetric(self) -> bool:
@@ -56,3 +71,4 @@ class WeightGrid:
     qmax: int
     axis: int | None  # of the output channels; None for one scale in all
     group_size: int | None = None
+    learned: bool = False

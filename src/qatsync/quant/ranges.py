@@ -19,7 +19,7 @@ def spans(pending: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     return seen.clamp(limits[:, :1], limits[:, 1:]), pending[:, 1] > NOTHING
 
 
-def commit(ranges: Tensor, updates: Tensor, new: Tensor, seen: Tensor, momentum: float) -> None:
+def commit(ranges: Tensor, updates: Tensor, new: Tensor, seen: Tensor, momentum: Tensor) -> None:
     """Move the rows that saw something towards ``new``, without waiting for the device."""
     outright = (updates == 0) | (ranges == 0).all(dim=1)
     moved = torch.where(outright[:, None], new, torch.lerp(ranges, new, momentum))

@@ -18,12 +18,15 @@ class Recipe:
         overrides: Maps a glob over module names to a recipe, whose formats then apply to those
             modules and everything in them, or to ``None``, which keeps them in float. Where
             several globs match, the last wins.
+        first_and_last: A recipe for the first and the last layer that the example runs, which
+            suffer most from few bits. Overrides come before it.
     """
 
     weights: Weights = field(default_factory=Weights)
     activations: Activations | None = field(default_factory=Activations)
     momentum: float = 0.01
     overrides: Mapping[str, "Recipe | None"] = field(default_factory=dict, hash=False)
+    first_and_last: "Recipe | None" = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.weights, Weights):
@@ -36,6 +39,7 @@ class Recipe:
             raise ValueError(f"momentum must be between 0 and 1, not {self.momentum}")
         overrides = {glob: _override(glob, value) for glob, value in self.overrides.items()}
         object.__setattr__(self, "overrides", overrides)
+        object.__setattr__(self, "first_and_last", _override("first_and_last", self.first_and_last))
 
 
 def _override(glob: str, value: "Recipe | str | None") -> Recipe | None:
@@ -45,9 +49,6 @@ def _override(glob: str, value: "Recipe | str | None") -> Recipe | None:
     if recipe.overrides:
         raise ValueError(f"the override for {glob!r} has overrides of its own; list them beside it")
     return recipe
-
-
-RECIPES = {"int8": Recipe()}
 
 
 def get_recipe(recipe: Recipe | str) -> Recipe:
@@ -60,12 +61,20 @@ def get_recipe(recipe: Recipe | str) -> Recipe:
     return RECIPES[recipe]
 
 
-def recipe_for(recipe: Recipe, module_name: str) -> Recipe | None:
-    """The recipe that holds for one module, or ``None`` if it stays in float."""
+RECIPES = {
+    "int8": Recipe(),
+    "w4a8": Recipe(Weights(4, learned=True)),
+    "w4a4": Recipe(Weights(4, learned=True), Activations(4, learned=True), first_and_last=Recipe()),
+    "int4-weight-only": Recipe(Weights(4, "group", learned=True), None),
+}
+
+
+def recipe_for(recipe: Recipe, module_name: str, first_or_last: bool) -> Recipe | None:
+    """The recipe that holds for an op in a module, or ``None`` if it stays in float."""
     for glob, override in reversed(list(recipe.overrides.items())):
         if _covers(glob, module_name):
             return override
-    return recipe
+    return (recipe.first_and_last if first_or_last else None) or recipe
 
 
 def check_overrides(recipe: Recipe, module_names: Iterable[str]) -> None:

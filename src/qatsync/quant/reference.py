@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qatsync.quant.formats import Grid, WeightGrid
+from qatsync.quant.learned import GAIN, Clip
 
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
@@ -72,49 +73,102 @@ def _in_memory_order(x: Tensor) -> Tensor:
 
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, low: Tensor, high: Tensor, on: Tensor) -> Any:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor,
+        low: Tensor,
+        high: Tensor,
+        on: Tensor,
+        nudge: Tensor | None,
+    ) -> Any:
         steps = torch.div(widened(x), scale).round_()
         kept = steps.clamp(low, high)
         passes = kept == steps
         y = kept.mul_(scale).to(x.dtype)
-        if not (_host_can_look(x) and on and math.isfinite(steps.sum())):
+        if not (_host_can_look(x) and on.all() and math.isfinite(steps.sum())):
             # NaN and infinity go through, so that the loss and a GradScaler still show them.
             quantized = (x.abs() < math.inf) & on
             y, passes = torch.where(quantized, y, x), passes | ~quantized
-        ctx.save_for_backward(passes)
+        if nudge is None:
+            ctx.save_for_backward(passes)
+        else:
+            ctx.save_for_backward(passes, torch.where(passes, y - x, y))  # dy / dlog(scale)
+            ctx.nudge_shape = nudge.shape
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return torch.where(ctx.saved_tensors[0], grad, 0.0), None, None, None, None
+        passes, *slope = ctx.saved_tensors
+        nudge = (widened(grad) * slope[0]).sum_to_size(ctx.nudge_shape) / GAIN if slope else None
+        return torch.where(passes, grad, 0.0), None, None, None, None, nudge
 
 
-def fake_quantize(x: Tensor, span: Tensor, grid: Grid) -> Tensor:
+def fake_quantize(x: Tensor, span: Tensor, grid: Grid, nudge: Tensor | None = None) -> Tensor:
     """Round to the grid over ``span``. The gradient passes wherever nothing was clamped."""
     scale, zero_point, usable = scale_and_zero_point(span, grid)
-    return _FakeQuantize.apply(x, scale, grid.qmin - zero_point, grid.qmax - zero_point, usable)
+    low, high = grid.qmin - zero_point, grid.qmax - zero_point
+    return _FakeQuantize.apply(x, scale, low, high, usable, nudge)
 
 
-def quantize_weight(weight: Tensor, grid: WeightGrid) -> tuple[Tensor, Tensor]:
+def own_spans(x: Tensor, grid: Grid) -> Tensor:
+    """The ranges of a dynamic grid, in a shape that ``fake_quantize`` takes."""
+    x, axes = widened(x.detach()), list(range(-grid.dynamic_dims, 0))
+    return torch.stack([x.amin(axes, keepdim=True), x.amax(axes, keepdim=True)], dim=-1)
+
+
+def _grouped(weight: Tensor, grid: WeightGrid) -> tuple[Tensor, list[int], list[int]]:
+    """The weight split into groups, the axes that share a scale, and the shape of its channels."""
+    channels = [-1 if axis == grid.axis else 1 for axis in range(weight.dim())]
+    shared = [axis for axis, size in enumerate(channels) if size == 1]
+    if grid.group_size is None:
+        return weight, shared, channels
+    channels.insert(shared[0], 1)
+    return torch.unflatten(weight, shared[0], (-1, grid.group_size)), [shared[0] + 1], channels
+
+
+def quantize_weight(
+    weight: Tensor, grid: WeightGrid, clip: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The codes, as floats, and scales that broadcast against them.
 
     With groups, both have the input axis split into ``(groups, group_size)``.
     """
-    weight = widened(weight.detach())
-    shared = [axis for axis in range(weight.dim()) if axis != grid.axis]
-    if grid.group_size is not None:
-        weight, shared = weight.unflatten(shared[0], (-1, grid.group_size)), [shared[0] + 1]
-    scale = _divide(weight.abs().amax(shared, keepdim=True), grid.qmax).clamp(min=SMALLEST_SCALE)
-    return torch.round(weight / scale), scale
+    weight, shared, channels = _grouped(widened(weight.detach()), grid)
+    largest = weight.abs().amax(shared, keepdim=True)
+    if clip is not None:
+        largest = largest * clip.to(largest).view(channels)
+    scale = _divide(largest, grid.qmax).clamp(min=SMALLEST_SCALE)
+    codes = torch.round(weight / scale)
+    return codes if clip is None else codes.clamp(-grid.qmax, grid.qmax), scale
 
 
-def fake_quantize_weight(weight: Tensor, grid: WeightGrid) -> Tensor:
-    """Round a weight to its grid, with the gradient passed straight through."""
+def fake_quantize_weight(weight: Tensor, grid: WeightGrid, clip: Clip | None = None) -> Tensor:
+    """Round a weight to its grid. The gradient passes wherever nothing was clipped."""
     if weight.numel() == 0:
         return weight
-    codes, scale = quantize_weight(weight, grid)
-    rounded = codes * scale if grid.group_size is None else (codes * scale).reshape(weight.shape)
-    return rounded.to(weight.dtype) + (weight - weight.detach())
+    codes, scale = quantize_weight(weight, grid, None if clip is None else clip.ratio)
+    if clip is None:
+        rounded = codes * scale
+        rounded = rounded if grid.group_size is None else rounded.reshape(weight.shape)
+        return rounded.to(weight.dtype) + (weight - weight.detach())
+    grouped, _, channels = _grouped(weight, grid)
+    top = scale.new_full((), grid.qmax)
+    nudge = None if clip.nudge is None else clip.nudge.view(channels)
+    rounded = _FakeQuantize.apply(grouped, scale, -top, top, top > 0, nudge)
+    return rounded if grid.group_size is None else rounded.reshape(weight.shape)
+
+
+def best_clip(weight: Tensor, grid: WeightGrid) -> Tensor:
+    """The ratio for each channel that leaves it the least squared error."""
+    grouped, _, channels = _grouped(widened(weight.detach()), grid)
+    others = [axis for axis, size in enumerate(channels) if size == 1]
+    ratios = torch.linspace(1, 0.2, 33, dtype=grouped.dtype, device=grouped.device)
+    errors = []
+    for ratio in ratios:
+        codes, scale = quantize_weight(weight, grid, ratio)
+        errors.append((codes * scale - grouped).square().sum(others).view(-1))
+    return ratios[torch.stack(errors).argmin(dim=0)]
 
 
 def fold(bias: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -127,13 +181,17 @@ def fold(bias: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
 
 
 def layer_parameters(
-    weight: Tensor, bias: Tensor | None, grid: WeightGrid, norm: Norm | None
+    weight: Tensor,
+    bias: Tensor | None,
+    grid: WeightGrid,
+    norm: Norm | None,
+    clip: Clip | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The weight and bias that a layer computes with.
 
     Folding comes after rounding, so the codes are the same whether a batch norm is live or folded.
     """
-    rounded = fake_quantize_weight(weight, grid)
+    rounded = fake_quantize_weight(weight, grid, clip)
     if norm is None:
         return rounded, bias
     factor, shift = fold(bias, norm)

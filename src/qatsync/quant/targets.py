@@ -13,17 +13,19 @@ class Target:
     signed_activations: bool
     weight_limit: int
 
-    def activation_grid(self, activations: Activations) -> Grid:
+    def activation_grid(self, activations: Activations, sample_dims: int) -> Grid:
         codes = 2**activations.bits
-        return Grid(-codes // 2, codes // 2 - 1) if self.signed_activations else Grid(0, codes - 1)
+        qmin = -codes // 2 if self.signed_activations else 0
+        dynamic_dims = sample_dims if activations.dynamic else 0
+        return Grid(qmin, qmin + codes - 1, activations.learned, dynamic_dims)
 
     def weight_grid(self, weights: Weights, axis: int, shape: tuple[int, ...]) -> WeightGrid:
         qmax = min(2 ** (weights.bits - 1) - 1, self.weight_limit)
         if weights.per == "tensor":
-            return WeightGrid(weights.bits, qmax, None)
+            return WeightGrid(weights.bits, qmax, None, None, weights.learned)
         size = weights.group_size
         grouped = weights.per == "group" and len(shape) == 2 and shape[1 - axis] % size == 0
-        return WeightGrid(weights.bits, qmax, axis, size if grouped else None)
+        return WeightGrid(weights.bits, qmax, axis, size if grouped else None, weights.learned)
 
 
 _TARGETS = (
