@@ -45,10 +45,10 @@ class Classifier:
         state = self.model.state_dict()
         return {key: state[key] for key in self._float_keys}
 
-    def float_copy(self) -> nn.Module:
-        """A plain model on the CPU with the present weights."""
+    def float_copy(self, state: dict[str, Tensor] | None = None) -> nn.Module:
+        """A plain model on the CPU, with these weights or else the present ones."""
         model = _rebuild(self.description)
-        model.load_state_dict(self.float_state())
+        model.load_state_dict(state or self.float_state())
         return model.eval()
 
 

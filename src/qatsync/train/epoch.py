@@ -12,7 +12,7 @@ from qatsync.train.data.order import StepPlan, stream
 from qatsync.train.job import Job
 from qatsync.train.signals import Interrupted
 
-_PHASES = ("float", "qat", "calibration")
+_PHASES = ("float", "qat", "calibration", "reestimation")
 
 
 def seed_of(job: Job, phase: str, epoch: int) -> int:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from qatsync.model.calibrate import METHODS
+from qatsync.quant.recipe import RECIPES
 from qatsync.train.settings import Settings
 
 QBACKENDS = {
@@ -78,6 +80,7 @@ def _model(add: Callable[..., None]) -> None:
 
 def _data(add: Callable[..., None]) -> None:
     add("--data-path", str, "holds train/CLASS/ and val/CLASS/ (or valid, test)", metavar="DIR")
+    add("--holdout", count, "validate on N of the training images, which are not trained on")
     add("--cache-dataset", switch, "decode once, keep in memory, and augment on the device")
     add("-j --workers", count, "decoding processes per worker, at most its cores")
     add("--augment", AUGMENTATIONS, "resized-crop is for photos, pad-crop-flip for small images")
@@ -92,11 +95,15 @@ def _data(add: Callable[..., None]) -> None:
 
 
 def _quantization(add: Callable[..., None]) -> None:
-    add("--recipe", str, "weight and activation formats", metavar="NAME")
+    add("--recipe", str, ", ".join(RECIPES), metavar="NAME")
     add("--target", str, "onnxruntime, onnxruntime-vnni or tensorrt", metavar="NAME")
+    add("--calibration", METHODS, "(default: mse for activations under 8 bits, else minmax)")
     add("--num-calibration-batches", size, "training batches to calibrate on")
     add("--num-observer-update-epochs", count, "epochs before ranges freeze")
     add("--num-batch-norm-update-epochs", count, "epochs before batch norm freezes")
+    add("--distill", share, "share of the QAT loss that comes from the float model's outputs")
+    add("--distill-temperature", positive, "softens both models' outputs for --distill")
+    add("--reestimate-batches", count, "batches to measure batch norm on again, at the end")
     add("--post-training-quantize", bool, "calibrate and export, without QAT")
     add("--test-only", bool, "evaluate, and write nothing")
 

@@ -1,8 +1,7 @@
 """Replaying a whole training step as one CUDA graph."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
@@ -11,31 +10,15 @@ from qatsync.train.data.feed import Batch
 _WARM_UP_STEPS = 3
 
 
-@contextmanager
-def running_on(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Move to ``stream``, in order with the work before and after."""
-    outer = torch.cuda.current_stream()
-    stream.wait_stream(outer)
-    with torch.cuda.stream(stream):
-        yield
-    outer.wait_stream(stream)
-
-
 class GraphedStep:
     """Runs ``step`` on batches that always have the same shapes. Each call is exactly one step.
 
     The first few run as they are, which compiles kernels and creates the optimizer's state.
-    Every backward of the model must run on ``stream``: autograd can remember an earlier one's,
-    and a capture fails if it touches the default stream.
+    The current stream must not be the default one; ``world.joined`` sees to that.
     """
 
-    def __init__(
-        self,
-        step: Callable[[list[Batch]], None],
-        stream: torch.cuda.Stream,
-        say: Callable[[str], None],
-    ) -> None:
-        self._step, self._stream, self._say = step, stream, say
+    def __init__(self, step: Callable[[list[Batch]], None], say: Callable[[str], None]) -> None:
+        self._step, self._say = step, say
         self._calls = 0
         self._capturable = True
         self._inputs: list[Batch] = []
@@ -44,7 +27,7 @@ class GraphedStep:
     def __call__(self, batches: list[Batch]) -> None:
         self._calls += 1
         if self._calls < _WARM_UP_STEPS or not self._capturable:
-            self._run(batches)
+            self._step(batches)
         elif self._calls == _WARM_UP_STEPS:
             self._run_watching(batches)
         else:
@@ -54,16 +37,12 @@ class GraphedStep:
                 static.labels.copy_(batch.labels)
             self.graph.replay()
 
-    def _run(self, batches: list[Batch]) -> None:
-        with running_on(self._stream):
-            self._step(batches)
-
     def _run_watching(self, batches: list[Batch]) -> None:
         """A step that reads a value from the GPU cannot be captured, and trying is not safe."""
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                self._run(batches)
+                self._step(batches)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         waits = [w for w in caught or () if "called a synchronizing" in str(w.message)]
@@ -73,10 +52,10 @@ class GraphedStep:
 
     def _capture(self, batches: list[Batch]) -> torch.cuda.CUDAGraph:
         self._inputs = [Batch(batch.images.clone(), batch.labels.clone()) for batch in batches]
-        graph = torch.cuda.CUDAGraph()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             # Other threads may pin memory meanwhile.
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self._step(self._inputs)
         except RuntimeError as error:
             raise ValueError(

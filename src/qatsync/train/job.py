@@ -17,6 +17,7 @@ from qatsync.train import checkpoint, classifier, optim
 from qatsync.train.checkpoint import Progress
 from qatsync.train.data import cache, digits, folder
 from qatsync.train.data.feed import Feed
+from qatsync.train.data.holdout import hold_out
 from qatsync.train.data.order import Batching
 from qatsync.train.evaluate import Score, evaluate
 from qatsync.train.log import Log
@@ -57,6 +58,7 @@ class Job:
         def place(model: nn.Module) -> nn.Module:
             return model.to(world.device, memory_format=layout)  # type: ignore[call-overload]
 
+        self._place = place
         if saved:
             self.classifier = classifier.restore(saved, place, settings)
         else:
@@ -67,6 +69,8 @@ class Job:
             optim.restore(self.stepper.optimizer, saved["optimizer"])
             if saved["scaler"]:
                 self.stepper.scaler.load_state_dict(saved["scaler"])
+        if saved and self.progress.phase == "qat":
+            self.appoint_teacher(saved.get("teacher"))
         how, dtype = self.classifier.description.preprocessing, self.classifier.example().dtype
         self.feed = Feed(train, val, how, settings, world, self._skip, dtype, layout)
         world.on_main(self._open_output)
@@ -81,6 +85,11 @@ class Job:
             if not self.settings.resume and (output / checkpoint.LATEST).exists():
                 self.log.say(f"{output} holds an earlier run; --resume auto would continue it")
             self.log.record_in(output, self.progress.step)
+
+    def appoint_teacher(self, state: dict[str, torch.Tensor] | None = None) -> None:
+        """For ``--distill``: the float model with these weights, or else the present ones."""
+        if self.settings.distill and self.settings.runs_qat:
+            self.stepper.teacher = self._place(self.classifier.float_copy(state))
 
     def fill_cache(self) -> None:
         self.log.say("Decoding the images into memory")
@@ -138,6 +147,8 @@ class Job:
             "progress": dataclasses.asdict(self.progress),
             "args": dataclasses.asdict(self.settings),
         }
+        if self.stepper.teacher is not None:
+            content["teacher"] = self.stepper.teacher.state_dict()
         self._write(content, names)
 
     def save_float(self, name: str) -> None:
@@ -161,13 +172,16 @@ def _find_images(
 ) -> tuple[list[str], folder.Images | None, folder.Images]:
     """The class names, the training images unless none are needed, and the validation images."""
     path = settings.data_path
+    if path is None and settings.holdout:
+        return digits.CLASSES, *hold_out(digits.Digits(train=True), settings.holdout)
     if path is None:
         return digits.CLASSES, digits.Digits(train=True), digits.Digits(train=False)
     known = saved["description"]["classes"] if saved else None
-    if known and saved and settings.test_only and saved["progress"]["phase"] == "qat":
+    calibrated = saved is not None and saved["progress"]["phase"] == "qat"
+    if known and calibrated and settings.test_only and not settings.holdout:
         return known, None, folder.Folder(folder.find_split(path, folder.VAL_NAMES), known, say)
     train_root = folder.find_split(path, folder.TRAIN_NAMES)
-    val_root = folder.find_split(path, folder.VAL_NAMES)
+    val_root = None if settings.holdout else folder.find_split(path, folder.VAL_NAMES)
     classes = folder.find_classes(train_root)
     if known not in (None, classes):
         raise ValueError(
@@ -178,4 +192,6 @@ def _find_images(
     # A stray folder would take a label and shift all later ones.
     if len(empty := np.setdiff1d(np.arange(len(classes)), train.labels)):
         raise ValueError(f"{train_root / classes[empty[0]]} has no images; fill or remove it")
+    if val_root is None:
+        return classes, *hold_out(train, settings.holdout)
     return classes, train, folder.Folder(val_root, classes, say)

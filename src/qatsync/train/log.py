@@ -1,5 +1,6 @@
 """What a run tells its user: lines or progress bars, JSON Lines, and TensorBoard events."""
 
+import importlib.util
 import json
 import math
 import os
@@ -7,14 +8,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from qatsync.train.events import Events
 
 T = TypeVar("T")
 
@@ -28,7 +29,8 @@ class Log:
         self._speaks = speaks
         self._bars = speaks and sys.stdout.isatty()
         self._bar: tqdm | None = None
-        self._files: tuple[Path, Path] | None = None
+        self._lines: Path | None = None
+        self._events: Events | None = None
 
     def say(self, text: str) -> None:
         if self._speaks:
@@ -59,39 +61,37 @@ class Log:
         """Start recording after ``step``, below whatever earlier runs recorded."""
         if not self._speaks:
             return
-        (folder / "tensorboard").mkdir(parents=True, exist_ok=True)
-        events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.0f}.{os.getpid()}"
-        self._files = folder / "metrics.jsonl", events
-        _drop_unfinished_line(self._files[0])
-        self._write(
-            {"event": "start", "step": step},
-            Event(wall_time=time.time(), file_version="brain.Event:2"),
-            # Makes TensorBoard forget the steps that a killed run took after its last save.
-            Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)),
-        )
+        self._lines = folder / "metrics.jsonl"
+        _drop_unfinished_line(self._lines)
+        with self._writing():
+            self._append({"event": "start", "step": step})
+            if importlib.util.find_spec("tensorboard") is None:
+                self.say(f"tensorboard is not installed, so metrics go only to {self._lines}")
+            else:
+                from qatsync.train.events import Events
+
+                self._events = Events(folder / "tensorboard", step)
 
     def record(self, event: str, step: int, values: dict[str, float], **labels: Any) -> None:
-        group = "_".join([event, *([labels["model"]] if "model" in labels else [])])
-        scalars = [Summary.Value(tag=f"{group}/{k}", simple_value=v) for k, v in values.items()]
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self._write(
-            {"event": event, "step": step, **labels, **finite},
-            Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)),
-        )
+        group = "_".join([event, *([labels["model"]] if "model" in labels else [])])
+        with self._writing():
+            self._append({"event": event, "step": step, **labels, **finite})
+            if self._events is not None:
+                self._events.add(group, step, values)
 
-    def _write(self, line: dict[str, Any], *events: Event) -> None:
-        # Written here and now: SummaryWriter's thread would lose events to a kill.
-        if self._files is None:
-            return
+    def _append(self, line: dict[str, Any]) -> None:
+        if self._lines is not None:
+            with open(self._lines, "a", encoding="utf-8") as file:
+                file.write(json.dumps({**line, "time": round(time.time(), 3)}) + "\n")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            with open(self._files[0], "a", encoding="utf-8") as text:
-                text.write(json.dumps({**line, "time": round(time.time(), 3)}) + "\n")
-            with open(self._files[1], "ab") as binary:
-                for event in events:
-                    RecordWriter(binary).write(event.SerializeToString())
+            yield
         except OSError as error:
-            self.say(f"Warning: no more metrics go to {self._files[0].parent}: {error.strerror}")
-            self._files = None
+            self.say(f"Warning: no more metrics are recorded: {error.strerror}")
+            self._lines = self._events = None
 
 
 def _drop_unfinished_line(path: Path) -> None:

@@ -1,6 +1,7 @@
 """Optimizers, and learning rates as a function of where the run stands."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def create(model: nn.Module, settings: Settings, device: torch.device) -> Optimi
             {"params": [p for p in parameters if p.dim() > 1]},
             {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
+        # The steps before a capture are meant to run without one.
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         return torch.optim.AdamW(groups, capturable=fused, **options)
     nesterov = settings.opt == "sgd_nesterov"
     return torch.optim.SGD(parameters, momentum=settings.momentum, nesterov=nesterov, **options)

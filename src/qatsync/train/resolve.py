@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from qatsync.quant.recipe import get_recipe
+from qatsync.quant.targets import get_target
 from qatsync.train import checkpoint, weights
 from qatsync.train.flags import QBACKENDS
 from qatsync.train.settings import Settings
@@ -99,7 +101,7 @@ def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
     path = Path(given["resume"])
     saved = checkpoint.load(path)
     before = dataclasses.asdict(Settings.from_dict(saved["args"]))
-    for name in _FIXED:
+    for name in _FIXED if given.get("test_only") else (*_FIXED, "holdout"):
         if given.get(name, before[name]) != before[name]:
             raise ValueError(
                 f"{path} was trained with --{name} {before[name]}, not {given[name]}; "
@@ -107,6 +109,11 @@ def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
             )
     if given.get("post_training_quantize") and saved["progress"]["qat_steps"]:
         raise ValueError(f"{path} has had QAT; to calibrate it afresh, pass it as --weights")
+    if given.get("distill") and saved["progress"]["qat_steps"] and "teacher" not in saved:
+        raise ValueError(
+            f"{path} has had QAT without --distill, and holds no float model to learn from; "
+            "start again from the float --weights"
+        )
     values = {name: value for name, value in before.items() if name not in _NOT_INHERITED}
     values["output_dir"] = str(path.parent)
     # A step keeps its size on any number of workers, unless the user asks for another.
@@ -116,6 +123,8 @@ def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check(settings: Settings) -> None:
+    get_recipe(settings.recipe)
+    get_target(settings.target)
     if settings.test_only and settings.post_training_quantize:
         raise ValueError("give either --test-only or --post-training-quantize, not both")
     if settings.start_epoch > settings.epochs:

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qatsync.quant.recipe import get_recipe
+
 
 @dataclass(frozen=True)
 class Settings:
     data_path: str | None = None
     cache_dataset: bool = False
     workers: int = 16
+    holdout: int = 0
     augment: str = "resized-crop"
     random_erase: float = 0.0
     # None stands for the model's own value.
@@ -27,9 +30,13 @@ class Settings:
 
     recipe: str = "int8"
     target: str = "onnxruntime"
+    calibration: str | None = None
     num_calibration_batches: int = 32
     num_observer_update_epochs: int = 4
     num_batch_norm_update_epochs: int = 3
+    distill: float = 0.0
+    distill_temperature: float = 1.0
+    reestimate_batches: int = 0
     post_training_quantize: bool = False
     test_only: bool = False
 
@@ -83,6 +90,12 @@ class Settings:
     def output(self) -> Path | None:
         """The folder to write to, or None for a run that leaves no files."""
         return Path(self.output_dir) if self.output_dir and not self.test_only else None
+
+    @property
+    def calibration_method(self) -> str:
+        """With few bits, a range that covers every outlier leaves the rest only a code or two."""
+        activations = get_recipe(self.recipe).activations
+        return self.calibration or ("mse" if activations and activations.bits < 8 else "minmax")
 
     @property
     def runs_qat(self) -> bool:

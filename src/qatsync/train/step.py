@@ -29,11 +29,15 @@ class Stepper:
         self._model, self._settings, self._world, self._say = model, settings, world, say
         device, on_gpu = world.device, world.device.type == "cuda"
         self._eager = _distributed(model, settings) if world.size > 1 else model
+        # DDP waits for every parameter's gradient, and float epochs use no learned range.
+        waits_for_all = world.size > 1 and not settings.find_unused_parameters
+        self._nudges = getattr(model, "qatsync_nudges", None) if waits_for_all else None
         compiles = on_gpu if settings.compile is None else settings.compile
         self._fast = torch.compile(self._eager, dynamic=False) if compiles else self._eager
         self.scaler = torch.amp.GradScaler(device.type, enabled=settings.amp == "fp16")
         self._graphs = on_gpu and settings.cuda_graph and world.size == 1 and settings.amp != "fp16"
         self.graphed: GraphedStep | None = None
+        self.teacher: nn.Module | None = None
         self.optimizer = optim.create(model, settings, device)
         # Loss, correct answers and images, kept on the device so that no step waits for it.
         self._totals = torch.zeros(3, dtype=torch.float64, device=device)
@@ -87,25 +91,35 @@ class Stepper:
 
     def _loss(self, forward: Callable[..., Any], batch: Batch) -> Tensor:
         """The sum over the batch's images."""
+        settings, images = self._settings, len(batch.labels)
+        output, smoothing = self._logits(forward, batch.images), settings.label_smoothing
+        loss = F.cross_entropy(output, batch.labels, reduction="sum", label_smoothing=smoothing)
+        if self.teacher is not None:
+            with torch.no_grad():
+                taught = self._logits(self.teacher, batch.images)
+            distance = qatsync.distillation_loss(output, taught, settings.distill_temperature)
+            loss = (1 - settings.distill) * loss + settings.distill * images * distance
+        if self._nudges is not None:
+            loss = loss + 0 * self._nudges.sum()
+        self._totals[0].add_(loss.detach())
+        self._totals[1].add_((output.argmax(1) == batch.labels).sum())
+        self._totals[2].add_(images)
+        return loss
+
+    def _logits(self, forward: Callable[..., Any], images: Tensor) -> Tensor:
         dtype = _AMP.get(self._settings.amp)
         try:
             # Casts that autocast has cached must not end up in a graph.
             with torch.autocast(self._world.device.type, dtype, bool(dtype), cache_enabled=False):
-                output = logits(forward(batch.images))
+                output = logits(forward(images))
         except RuntimeError as error:
-            if len(batch.labels) or "0 elements" not in str(error):
+            if len(images) or "0 elements" not in str(error):
                 raise
             raise ValueError(
                 "a worker was left without images in a step, and the model cannot take an empty "
                 f"batch; use --drop-last, or flatten(1) for view(n, -1). PyTorch says: {error}"
             ) from error
-        output = output.to(torch.promote_types(output.dtype, torch.float32))
-        smoothing = self._settings.label_smoothing
-        loss = F.cross_entropy(output, batch.labels, reduction="sum", label_smoothing=smoothing)
-        self._totals[0].add_(loss.detach())
-        self._totals[1].add_((output.argmax(1) == batch.labels).sum())
-        self._totals[2].add_(len(batch.labels))
-        return loss
+        return output.to(torch.promote_types(output.dtype, torch.float32))
 
 
 def _distributed(model: nn.Module, settings: Settings) -> DistributedDataParallel:

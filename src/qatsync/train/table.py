@@ -6,6 +6,7 @@ ROWS = {
     "float": "float",
     "calibrated": "calibrated only",
     "qat": "QAT",
+    "reestimated": "re-estimated",
     "exported": "exported, ONNX Runtime",
 }
 _COLUMNS = (

@@ -34,6 +34,8 @@ def train(settings: Settings, world: World) -> int:
                 _calibrate(job)
             if settings.runs_qat:
                 _train_qat(job)
+            if settings.reestimate_batches and not settings.test_only:
+                _reestimate(job)
             job.check_stop()
     except Interrupted as interruption:
         _save_and_stop(job, interruption)
@@ -70,13 +72,13 @@ def _train_float(job: Job) -> None:
             job.save_float("float.pth")
         elif job.settings.runs_qat and classifier.is_untrained(job.settings):
             # Calibration runs in eval mode, where initial statistics would give useless ranges.
-            update_bn(_calibration_images(job), job.model)
+            update_bn(_calibration_images(job, live_norm=True), job.model)
         if "float" not in job.progress.scores:
             _score(job, "float")
 
 
 def _calibrate(job: Job) -> None:
-    with qatsync.calibrate(job.model):
+    with qatsync.calibrate(job.model, job.settings.calibration_method):
         for images in _calibration_images(job):
             job.model(images)
     _score(job, "calibrated")
@@ -84,24 +86,30 @@ def _calibrate(job: Job) -> None:
     progress.phase, progress.epoch = "qat", job.settings.start_epoch
     progress.position, progress.totals = 0, [0.0] * 3
     job.stepper.new_optimizer()
+    job.appoint_teacher()
     if job.settings.runs_qat:
         job.save(checkpoint.LATEST)
 
 
-def _calibration_images(job: Job) -> Iterator[Tensor]:
-    seed = seed_of(job, "calibration", 0)
-    steps = job.batching.plan(job.train_size, seed)[: job.settings.num_calibration_batches]
+def _calibration_images(job: Job, live_norm: bool = False) -> Iterator[Tensor]:
+    return _some_images(job, "calibration", job.settings.num_calibration_batches, live_norm)
+
+
+def _some_images(job: Job, purpose: str, count: int, live_norm: bool) -> Iterator[Tensor]:
+    """This worker's share of ``count`` steps' worth of training images, at most an epoch."""
+    seed = seed_of(job, purpose, 0)
+    steps = job.batching.plan(job.train_size, seed)[:count]
     shares = [share for step in steps for share in step.shares]
     seen = 0.0
-    for batch in job.log.track(job.feed.training(shares, seed), "calibrating", len(shares)):
+    for batch in job.log.track(job.feed.training(shares, seed), purpose, len(shares)):
         job.check_stop()
         (images,) = job.world.sum([len(batch.images)])
         seen += images
         # Live batch norm needs every worker, and two images among them.
-        if images > 1 if job.model.training else len(batch.images):
+        if images > 1 if live_norm else len(batch.images):
             yield batch.images
     if not seen:
-        raise ValueError("none of the calibration images can be read")
+        raise ValueError(f"none of the {purpose} images can be read")
 
 
 def _train_qat(job: Job) -> None:
@@ -127,10 +135,23 @@ def _train_qat(job: Job) -> None:
         job.save(*names, checkpoint.LATEST)
 
 
+def _reestimate(job: Job) -> None:
+    """The result depends on the weights alone, so a resumed run can safely do this again."""
+    with qatsync.reestimate_batch_norm(job.model):
+        for images in _some_images(job, "reestimation", job.settings.reestimate_batches, True):
+            job.model(images)
+    # Until it is scored, the row only says that the model is no longer the last epoch's.
+    job.progress.scores["reestimated"] = {}
+    _score(job, "reestimated")
+    if job.settings.runs_qat:
+        job.save(checkpoint.LATEST)
+
+
 def _epoch(job: Job, epochs: int) -> Score:
     progress, start = job.progress, time.perf_counter()
     title = f"{table.ROWS[progress.phase]} epoch {progress.epoch}"
-    progress.scores.pop(progress.phase, None)
+    for row in (progress.phase, "reestimated"):
+        progress.scores.pop(row, None)
     train_epoch(job, title)
     score = _score(job, progress.phase, announce=False)
     loss, correct, images = progress.totals
@@ -164,7 +185,8 @@ def _save_and_stop(job: Job, interruption: Interrupted) -> None:
 def _finish(job: Job) -> None:
     settings, scores = job.settings, job.progress.scores
     final = "qat" if job.progress.qat_steps else "calibrated"
-    if final not in scores:
+    final = "reestimated" if "reestimated" in scores else final
+    if not scores.get(final):
         _score(job, final)
     if settings.post_training_quantize:
         job.save("quantized_post_train_model.pth")

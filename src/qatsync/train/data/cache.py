@@ -72,10 +72,10 @@ def build(
     for rank in range(world.size):
         world.broadcast(pixels[ends[rank] : ends[rank + 1]], rank)
         world.broadcast(sizes[ends[rank] : ends[rank + 1]], rank)
-    return Cache(to_device_if_small(pixels, world.device), sizes.numpy(), faults)
+    return Cache(pixels.to(home(pixels.nbytes, world.device)), sizes.numpy(), faults)
 
 
-def to_device_if_small(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.nbytes < torch.cuda.mem_get_info(device)[0] // 4:
-        return tensor.to(device)
-    return tensor
+def home(size: int, device: torch.device) -> torch.device:
+    """Where to keep ``size`` bytes: on a GPU if that leaves most of it free."""
+    fits = device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] // 4
+    return device if fits else torch.device("cpu")

@@ -49,7 +49,9 @@ class Feed:
         """Returns whether the training images fit in ``budget`` bytes."""
         val_bytes = len(self.val.labels) * self._how.val_crop_size**2 * 3 // self._world.size
         if val_bytes <= budget // 2:
-            self._val_cache = [(pixels.clone(), s) for pixels, s in self._read_validation()]
+            # Copied out of shared memory, where every tensor holds a file open.
+            home = cache.home(val_bytes, self._world.device)
+            self._val_cache = [(p.to(home, copy=True), s) for p, s in self._read_validation()]
             budget -= val_bytes
         if self.train is None:
             return True
