@@ -40,7 +40,7 @@ class Arithmetic:
         pending = root._qatsync_pending if observes else None
         nudge = root.qatsync_nudges[site.row].to(x.device) if site.grid.learned else None
         return fake.activation(
-            x, root.qatsync_ranges, pending, site.row, site.grid, clamp, in_place, nudge
+            x, root.qatsync_ranges, pending, site.row, site.grid, clamp, in_place, nudge, frame.sightings
         )
 
     def parameters(

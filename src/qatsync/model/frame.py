@@ -10,6 +10,7 @@ from qatsync.model import checkpoints, folding, modes, ops, steps
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Placed, Scope, Step, Table
 from qatsync.model.state import Root, State
+from qatsync.quant.sightings import Sightings
 
 
 class Frame(modes.ModuleMode):
@@ -30,6 +31,7 @@ class Frame(modes.ModuleMode):
         self.state = state
         self.table = table
         self.parent = parent
+        self.sightings: Sightings | None = None if parent is None else parent.sightings
         self.counts: dict[str, int] = {}
         self.checkpointed = False  # whether this forward has itself opened a checkpoint
         self.traced_layer: tuple[torch.Tensor, folding.LayerCall] | None = None

@@ -13,6 +13,7 @@ from qatsync.model import modes
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Placed
 from qatsync.model.state import Root, follow_ranges
+from qatsync.quant.sightings import Sightings
 
 
 class Method(functools.partial):
@@ -69,7 +70,11 @@ def run(
     frame = Frame(module, placed.name, root, state, table, parent)
     if name != "forward":
         frame.counts = dict(table.entries.get(name, {}))
+    if parent is None and torch.compiler.is_compiling():
+        frame.sightings = Sightings()
     output = modes.call_under(frame, outer, function, args, kw)
+    if parent is None and frame.sightings is not None:
+        frame.sightings.record(root._qatsync_pending)
     if name == "forward":
         frame.check_counts()
     return output

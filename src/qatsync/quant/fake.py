@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from qatsync.quant import reference
 from qatsync.quant.formats import Grid, WeightGrid
 from qatsync.quant.learned import GAIN, Clip
-from qatsync.quant.reference import Norm
+from qatsync.quant.reference import Clamp, Norm, clamped
+from qatsync.quant.sightings import Sightings
 
-Clamp = tuple[float, float]
-
-_RELU = (0.0, torch.inf)
 _KERNEL_DEVICE = "cuda"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -45,29 +43,23 @@ def activation(
     clamp: Clamp | None = None,
     in_place: bool = False,
     nudge: Tensor | None = None,
+    sightings: Sightings | None = None,
 ) -> Tensor:
     """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
     if _kernels_take(x) and ranges.dtype == torch.float32 and ranges.device == x.device:
         return _kernel("activation").fake_quantize(
             x, ranges, pending, row, grid.qmin, grid.qmax, clamp, in_place, nudge, 1 / GAIN
         )
-    # Autograd keeps a hardtanh's input, which is about to be overwritten.
-    y = x.clone() if in_place and clamp not in (None, _RELU) else x
-    if clamp is not None:
-        y = clamped(y, clamp)
-    if pending is not None:
-        observe(y, pending, row)
-    y = reference.fake_quantize(y, ranges[row].to(x.device), grid, nudge)
+    if pending is not None and sightings is not None:
+        sightings.add(row, clamped(x.detach(), clamp))
+    elif pending is not None:
+        observe(clamped(x.detach(), clamp), pending, row)
+    y = reference.fake_quantize(x, ranges[row].to(x.device), grid, nudge, clamp)
     return x.copy_(y) if in_place else y
 
 
 def dynamic_activation(x: Tensor, grid: Grid) -> Tensor:
     return x if x.numel() == 0 else reference.fake_quantize(x, reference.own_spans(x, grid), grid)
-
-
-def clamped(x: Tensor, clamp: Clamp) -> Tensor:
-    """ReLU or hardtanh, whose gradient at the ends, unlike that of ``torch.clamp``, is zero."""
-    return torch.relu(x) if clamp == _RELU else nn.functional.hardtanh(x, *clamp)
 
 
 def observe(x: Tensor, pending: Tensor, row: int) -> None:

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from qatsync.quant.formats import Grid, WeightGrid
 from qatsync.quant.learned import GAIN, Clip
+
+Clamp = tuple[float, float]
 
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
@@ -54,7 +57,7 @@ def extremes(x: Tensor) -> Tensor:
     if x.numel() == 0:
         return x.new_full((2,), -math.inf)
     if _host_can_look(x):
-        low, high = torch.aminmax(_in_memory_order(x))
+        low, high = torch.aminmax(x.permute(memory_order(x)))  # or it copies channels-last
         if math.isfinite(low) and math.isfinite(high):
             return torch.stack([-low, high])
     finite = x.abs() < math.inf
@@ -66,9 +69,28 @@ def _host_can_look(x: Tensor) -> bool:
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
-def _in_memory_order(x: Tensor) -> Tensor:
-    # aminmax copies anything that is not contiguous, channels-last tensors included.
-    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
+def memory_order(x: Tensor) -> list[int]:
+    """The axes of ``x`` from the outermost to the innermost."""
+    if x.dim() > 3 and not x.is_contiguous() and x.stride(1) == 1:
+        return [0, *range(2, x.dim()), 1]
+    return list(range(x.dim()))
+
+
+def clamped(x: Tensor, clamp: Clamp | None) -> Tensor:
+    """ReLU or hardtanh, whose gradient at the ends, unlike that of ``torch.clamp``, is zero."""
+    if clamp is None:
+        return x
+    return torch.relu(x) if clamp == (0.0, math.inf) else F.hardtanh(x, *clamp)
+
+
+def _within(steps: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """``steps`` clamped, and where that changed nothing."""
+    if torch.compiler.is_compiling():
+        # The same in half the instructions, which would otherwise outlast the memory traffic.
+        below, above = steps < low, steps > high
+        return torch.where(below, low, torch.where(above, high, steps)), ~(below | above)
+    kept = steps.clamp(low, high)
+    return kept, kept == steps
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -81,34 +103,42 @@ class _FakeQuantize(torch.autograd.Function):
         high: Tensor,
         on: Tensor,
         nudge: Tensor | None,
+        clamp: Clamp | None,
     ) -> Any:
+        given, x = x, clamped(x, clamp)
         steps = torch.div(widened(x), scale).round_()
-        kept = steps.clamp(low, high)
-        passes = kept == steps
+        kept, passes = _within(steps, low, high)
         y = kept.mul_(scale).to(x.dtype)
         if not (_host_can_look(x) and on.all() and math.isfinite(steps.sum())):
             # NaN and infinity go through, so that the loss and a GradScaler still show them.
             quantized = (x.abs() < math.inf) & on
             y, passes = torch.where(quantized, y, x), passes | ~quantized
-        if nudge is None:
-            ctx.save_for_backward(passes)
-        else:
-            ctx.save_for_backward(passes, torch.where(passes, y - x, y))  # dy / dlog(scale)
-            ctx.nudge_shape = nudge.shape
+        slope = []
+        if nudge is not None:
+            slope, ctx.nudge_shape = (
+                [torch.where(passes, y - x, y)],
+                nudge.shape,
+            )  # dy / dlog(scale)
+        if clamp is not None:
+            cut = given <= clamp[0]
+            passes = passes & ~(cut if clamp[1] == math.inf else cut | (given >= clamp[1]))
+        ctx.save_for_backward(passes, *slope)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         passes, *slope = ctx.saved_tensors
         nudge = (widened(grad) * slope[0]).sum_to_size(ctx.nudge_shape) / GAIN if slope else None
-        return torch.where(passes, grad, 0.0), None, None, None, None, nudge
+        return torch.where(passes, grad, 0.0), None, None, None, None, nudge, None
 
 
-def fake_quantize(x: Tensor, span: Tensor, grid: Grid, nudge: Tensor | None = None) -> Tensor:
-    """Round to the grid over ``span``. The gradient passes wherever nothing was clamped."""
+def fake_quantize(
+    x: Tensor, span: Tensor, grid: Grid, nudge: Tensor | None = None, clamp: Clamp | None = None
+) -> Tensor:
+    """Clamp, and round to the grid over ``span``. The gradient passes where neither cut."""
     scale, zero_point, usable = scale_and_zero_point(span, grid)
     low, high = grid.qmin - zero_point, grid.qmax - zero_point
-    return _FakeQuantize.apply(x, scale, low, high, usable, nudge)
+    return _FakeQuantize.apply(x, scale, low, high, usable, nudge, clamp)
 
 
 def own_spans(x: Tensor, grid: Grid) -> Tensor:
@@ -155,7 +185,7 @@ def fake_quantize_weight(weight: Tensor, grid: WeightGrid, clip: Clip | None = N
     grouped, _, channels = _grouped(weight, grid)
     top = scale.new_full((), grid.qmax)
     nudge = None if clip.nudge is None else clip.nudge.view(channels)
-    rounded = _FakeQuantize.apply(grouped, scale, -top, top, top > 0, nudge)
+    rounded = _FakeQuantize.apply(grouped, scale, -top, top, top > 0, nudge, None)
     return rounded if grid.group_size is None else rounded.reshape(weight.shape)
 
 
