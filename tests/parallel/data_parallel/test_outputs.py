@@ -72,7 +72,6 @@ OUTPUTS = {
     "size": lambda s, x: (x.shape, len(x)),
     "flattened": lambda s, x: x.reshape(-1, 2),
     "constant": lambda s, x: (x, torch.arange(3.0), s.linear.weight * 2, s.linear.bias),
-    "selected": lambda s, x: x[x[:, 0] > 0],
     "per sample": lambda s, x: [row * 2 for row in x],
     "per layer": lambda s, x: [x, x * 2, x * 3],
     "strings": lambda s, x: [f"{row[0]:.3f}" for row in x],
@@ -87,6 +86,12 @@ def test_outputs_are_as_unwrapped(devices, name, rows):
     wrapper, reference = pair(model, devices)
     for _ in range(2):
         as_unwrapped(wrapper, reference, torch.randn(rows, 4))
+
+
+def test_rows_selected_by_a_mask(devices):
+    wrapper, reference = pair(Net(lambda self, x: x[x > 0]), devices)
+    for values in ([1, 2, 3, 0, 0, 0, 4, 0], [7, 0, 7, 0, 7, 7, 0, 0], [0, 0, 0, 5, 6], [0, 0]):
+        as_unwrapped(wrapper, reference, torch.tensor(values))
 
 
 def test_a_model_output_and_its_cache(devices):

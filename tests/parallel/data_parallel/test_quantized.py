@@ -146,10 +146,15 @@ def test_case_1_the_observers_of_torch_ao_grow_and_merge(devices, version):
     close(model.state_dict(), reference.state_dict(), 1e-4 if devices[0] == "cpu" else 5e-2)
 
 
-def mobilenet_under_ddp(rank, model, device, convert, batches):
+class AnyDeviceDDP(DistributedDataParallel):
+    def _passing_sync_batchnorm_handle(self, module):
+        """Here DDP refuses every SyncBatchNorm on a CPU, though a prepared one works there."""
+
+
+def mobilenet_under_ddp(rank, model, device, batches):
     torch.set_default_dtype(torch.float64)
     results = []
-    for converts in convert:
+    for converts in (False, True):
         own = qatsync.prepare(copy.deepcopy(model).to(device), batches[0][:2].to(device))
         if converts:
             own = nn.SyncBatchNorm.convert_sync_batchnorm(own)
@@ -158,7 +163,8 @@ def mobilenet_under_ddp(rank, model, device, convert, batches):
                 assert buffer.numel() > 0
                 assert buffer.device == torch.device(device)
         share = [x.chunk(dist.get_world_size())[rank] for x in batches]
-        train(DistributedDataParallel(own), share, device)
+        wrap = AnyDeviceDDP if converts and device == "cpu" else DistributedDataParallel
+        train(wrap(own), share, device)
         results.append({key: value.cpu() for key, value in own.state_dict().items()})
     return results
 
@@ -170,7 +176,7 @@ def test_case_2_a_mobilenet_under_ddp_before_any_forward(device):
     blocks = [[1, 8, 1, 1], [4, 8, 2, 2]]
     model = MobileNetV2(10, width_mult=0.25, inverted_residual_setting=blocks, dropout=0.0)
     batches = images(4, 6, size=16)
-    ranks = run_ranks(mobilenet_under_ddp, 2, model, device, (False, True), batches)
+    ranks = run_ranks(mobilenet_under_ddp, 2, model, device, batches)
     train(qatsync.prepare(model, batches[0][:2]), batches)
     for results in ranks:
         for state in results:

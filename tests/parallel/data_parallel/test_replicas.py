@@ -60,7 +60,6 @@ MODELS = {
     "old weight norm": lambda: normed(nn.utils.weight_norm),
     "old spectral norm": lambda: normed(nn.utils.spectral_norm),
     "unused": lambda: Net(lambda self, x: self.a(x), a=mlp(), b=mlp()),
-    "in place on the input": lambda: nn.Sequential(nn.ReLU(inplace=True), mlp()),
     "plain tensor": lambda: Net(lambda self, x: self.a(x) * self.t, a=mlp(), t=torch.tensor(3.0)),
     "sparse buffer": lambda: Net(
         lambda self, x: self.a(x) @ self.s.to_dense(), {"s": torch.eye(4).to_sparse()}, a=mlp()
@@ -78,6 +77,14 @@ def test_training_is_as_unwrapped(devices, name):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+
+
+def test_a_model_that_works_in_place_on_its_input(devices):
+    wrapper, reference = pair(nn.Sequential(nn.ReLU(inplace=True), mlp()), devices)
+    x = torch.randn(5, 4)
+    for model in (wrapper, reference):
+        model(x.clone()).sin().sum().backward()
+    same_state(wrapper.module, reference)
 
 
 CHANGES = {

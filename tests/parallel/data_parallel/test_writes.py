@@ -136,6 +136,20 @@ def test_merge_rules(devices):
     assert model[0].idle.cpu().equal(reference[0].idle)
 
 
+def test_sums_inside_containers(devices):
+    def forward(self, x):
+        self.log["rows"] += len(x)
+        self.log["last"] = x.sum().item()
+        self.counts[1] += int((x > 0).sum())
+        return x
+
+    model = Net(forward, log={"rows": 10, "last": 5.0}, counts=[3, 4])
+    wrapper, reference = pair(model, devices, merge={"log": "sum", "counts": "sum"})
+    for rows in (3, 4, 4):
+        as_unwrapped(wrapper, reference, torch.randn(rows, 3))
+        close([model.log, model.counts], [reference.log, reference.counts])
+
+
 def test_declared_tensors_are_lent_and_always_merged_in_place(devices):
     def forward(self, x):
         start = self.total.clone()

@@ -95,11 +95,8 @@ class Experiment:
     def run_whole(self, seed: int = 0, times: int = 1) -> Run:
         return self.run(range(self.layout.rows), seed=seed, times=times)
 
-    def works(self, layout: Layout) -> bool:
-        taken = {layout.rows, *self.call.other_sizes(layout)}
-        count = min(set(range(2, len(taken) + 3)) - taken)
-        rows = [min(row, layout.rows - 1) for row in range(count)]
-        return replace(self, layout=layout).run(rows).error is None
+    def works(self, layout: Layout, size: int | None) -> bool:
+        return replace(self, layout=layout).run(self.call.trial_rows(layout, size)).error is None
 
     def _enter(self, run: Run, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self.tracing and run.stack:

@@ -39,6 +39,7 @@ class Axes:
         self.dim, self._warn = dim, warn
         self._proven: dict[Any, tuple[int | None, bool]] = {}
         self._assumed: dict[Any, tuple[int, int | None]] = {}
+        self.ragged: dict[Any, int] = {}  # axes whose size depends on the data
 
     def find(
         self, path: Path, values: Sequence[Any], rows: Sequence[int], evidence: Evidence

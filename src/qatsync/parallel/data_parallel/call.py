@@ -1,6 +1,7 @@
 """A call's arguments by name, so that it does not matter which were passed by keyword."""
 
 import inspect
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,9 +32,9 @@ class Signature:
                 raise ValueError(f"in_dims names {name!r}, but forward takes {list(self._order)}")
         return AUTO if in_dims is None else in_dims
 
-    def _names(self, count: int) -> list[str]:
-        extra = range(len(self._positional), count)
-        return self._positional[:count] + [f"args[{position}]" for position in extra]
+    def _names(self, given: int) -> list[str]:
+        extra = range(len(self._positional), given)
+        return self._positional[:given] + [f"args[{position}]" for position in extra]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """All arguments by name, in the order of forward's parameters."""
@@ -62,6 +63,12 @@ class Call:
         """One replica's positional and keyword arguments."""
         items = [(k, cut(v, layout.axes, share, (k,))) for k, v in self._named.items()]
         return [value for _, value in items[: self._positional]], dict(items[self._positional :])
+
+    def trial_rows(self, layout: Layout, size: int | None = None, avoid: int = 0) -> list[int]:
+        """Rows for a trial, of which the last may repeat. By default, no axis has their number."""
+        taken = {layout.rows, avoid, *self.other_sizes(layout)}
+        size = size or next(size for size in count(2) if size not in taken)
+        return [min(row, layout.rows - 1) for row in range(size)]
 
     def other_sizes(self, layout: Layout) -> set[int]:
         """The sizes of all axes but the batch's."""

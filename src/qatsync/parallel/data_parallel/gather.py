@@ -146,8 +146,14 @@ class Gather:
         if axis is not None:
             return self.cat(values, axis, path)
         uneven = [a for a, n in enumerate(first.shape) if any(v.shape[a] != n for v in values)]
-        # Its size depends on the data, as after selecting rows with a mask.
-        return self.cat(values, uneven[0], path) if uneven else self.without_axis(values, path)
+        # Its size depends on the data, as after selecting rows with a mask. Other calls may select
+        # the same number from every chunk.
+        key = self.evidence.context, path, first.dim()
+        if uneven:
+            self.axes.ragged[key] = uneven[0]
+        if key in self.axes.ragged:
+            return self.cat(values, self.axes.ragged[key], path)
+        return self.without_axis(values, path)
 
     def cat(self, values: Sequence[Tensor], axis: int, path: Path) -> Tensor:
         parts = self._together(values)

@@ -11,6 +11,8 @@ from qatsync.parallel.data_parallel.split import Layout
 from qatsync.parallel.data_parallel.trees import Path
 
 _MOST_TRIALS = 32
+# Whether forward runs on a batch that was made this way, of so many rows or else of a few.
+Works = Callable[[Layout, int | None], bool]
 
 
 class Layouts:
@@ -20,7 +22,7 @@ class Layouts:
         self._working: dict[Any, list[int]] = {}
 
     def choose(
-        self, readings: list[Reading], context: Any, works: Callable[[Layout], bool]
+        self, readings: list[Reading], context: Any, works: Works
     ) -> Layout | None:
         """None means that the call is not to be split."""
         if all(reading.rows < 2 for reading in readings):
@@ -54,13 +56,17 @@ class Layouts:
                 reading.options[path] = (*axes, None)
         return reading
 
-    def _try(
-        self, readings: list[Reading], context: Any, works: Callable[[Layout], bool]
-    ) -> list[Layout]:
+    def _try(self, readings: list[Reading], context: Any, works: Works) -> list[Layout]:
         layouts = _layouts(readings)
         key = context, tuple(tuple(layout.axes.items()) for layout in layouts)
         if key not in self._working:
-            self._working[key] = [i for i, layout in enumerate(layouts) if works(layout)]
+            left = [i for i, layout in enumerate(layouts) if works(layout, None)]
+            # An argument that wrongly went whole may only index the rows or be indexed by them, as
+            # an RNN's lengths and state. That fails with fewer rows, or with more, but not both.
+            for step in (-1, 1):
+                if len(left) > 1:
+                    left = [i for i in left if works(layouts[i], layouts[i].rows + step)] or left
+            self._working[key] = left
         return [layouts[i] for i in self._working[key]]
 
     def _as_before(self, layout: Layout) -> bool:

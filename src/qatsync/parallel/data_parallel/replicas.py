@@ -1,6 +1,6 @@
 """The replicas of a model, kept between calls and brought up to date before each."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any
 
@@ -29,10 +29,7 @@ class Replica:
         self.origin = {id(copy): source for source, copy in matched}
 
     def fill(
-        self,
-        modules: Mapping[str, nn.Module],
-        rebinder: Rebinder,
-        adjust: Callable[[dict[str, Any], str], None] | None = None,
+        self, modules: Mapping[str, nn.Module], rebinder: Rebinder, sums: Rules | None = None
     ) -> Watch:
         """Give these modules the original's attributes, and watch them from now on."""
         namespaces: set[int] = set()
@@ -40,9 +37,9 @@ class Replica:
             replica = self.modules[name]
             rebinder.fill(module, replica, name)
             share_observer(replica)
-            if adjust is not None:
-                adjust(vars(replica), f"{name}." if name else "")
             namespaces.update(map(id, (vars(replica), *module_tables(replica))))
+        for pair, key in sums.summed_numbers(rebinder.pairs) if sums else ():
+            pair.copy[key] = type(pair.copy[key])()
         return Watch([pair.copy for pair in rebinder.pairs], namespaces)
 
 
@@ -97,14 +94,12 @@ class Replicas:
         self.modules = dict(root.named_modules())
         _require_replicable(root, self.devices[0])
         self.rules = Rules(self.modules, self._merge)
-        self._restless_names |= {name.rpartition(".")[0] for name in self.rules.summed}
         parameters = dict(root.named_parameters())
         buffers = {k: v for k, v in root.named_buffers() if not self.rules.combines(k)}
         self.names = {id(v): k for k, v in (*root.named_buffers(), *parameters.items())}
         self.sizes = {n for t in (*parameters.values(), *root.buffers()) for n in t.shape}
         self.parameters = self._mirror(self.parameters, parameters.values())
         self.buffers = self._mirror(self.buffers, buffers.values())
-        self.buffer_names = {name for name, _ in root.named_buffers(remove_duplicate=False)}
         ruled = (self.rules.of(self.names[id(t)]) == "first" for t in self.buffers.tensors)
         self.quiet_buffers = {index for index, quiet in enumerate(ruled) if quiet}
         self.owned = {
@@ -144,6 +139,7 @@ class Replicas:
             replica = Replica(self.modules, zip(sources, tensors, strict=True))
             rebinder = Rebinder(replica.known, self.owned, note_tensor)
             watch = replica.fill(settled, rebinder)
+            self._restless_names |= {p.owner for p, _ in self.rules.summed_numbers(rebinder.pairs)}
             if not self._restless_names.isdisjoint(settled):
                 return False
             replica.known.update(rebinder.made)

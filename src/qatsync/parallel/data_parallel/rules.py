@@ -1,6 +1,6 @@
 """Which rule merges each buffer and attribute that forward writes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from qatsync._torch_private import forward_hook_tables
+from qatsync.parallel.data_parallel.rebind import Pair
 from qatsync.parallel.data_parallel.trees import AUTO
 
 REDUCTIONS = ("mean", "sum", "min", "max", "first")
@@ -70,11 +71,8 @@ class Rules:
             validate(own, REDUCTIONS, f"{prefix}_merge_rules")
             self.declared.update({prefix + key: rule for key, rule in own.items()})
             self._known.update({prefix + key: rule for key, rule in known_rules(module)})
-        # The plain attributes that the user asked to have summed.
-        self.summed: set[str] = set()
-        for name, module in modules.items() if "sum" in globs.values() else ():
-            names = (f"{name}.{key}".removeprefix(".") for key in vars(module))
-            self.summed |= {n for n in names if self.of(n) == "sum" and n not in self.declared}
+        self.buffers = {name for name, _ in modules[""].named_buffers(remove_duplicate=False)}
+        self._sums = "sum" in globs.values()
 
     def of(self, name: str) -> Any:
         """The rule for this name, or else for the attribute that it is a part of."""
@@ -85,6 +83,22 @@ class Rules:
                 rule = self.of(name.rpartition(".")[0])
             self._cache[name] = rule
         return self._cache[name]
+
+    def starts_at_zero(self, name: str) -> bool:
+        """Whether replicas but the first start this attribute from zero.
+
+        Their sum is then right whether forward adds to the value or replaces it.
+        """
+        summed = self._sums and self.of(name) == "sum"
+        return summed and name not in self.declared and name not in self.buffers
+
+    def summed_numbers(self, pairs: Iterable[Pair]) -> Iterator[tuple[Pair, Any]]:
+        """The containers and keys of the Python numbers that start at zero."""
+        for pair in pairs if self._sums else ():
+            items = pair.copy.items() if isinstance(pair.copy, dict) else enumerate(pair.copy)
+            for key, value in [] if isinstance(pair.copy, set) else list(items):
+                if type(value) in (int, float) and self.starts_at_zero(f"{pair.prefix}{key}"):
+                    yield pair, key
 
     def combines(self, name: str) -> bool:
         """Whether the merged value needs every replica's."""

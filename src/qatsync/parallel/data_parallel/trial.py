@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from itertools import count
 from typing import Any
 
 import torch
@@ -28,13 +27,13 @@ class Trial:
         self._replicas, self._call, self._per_sample = replicas, call, per_sample
         self._results: dict[bool, dict[str, Any] | None] = {}
 
-    def works(self, layout: Layout) -> bool:
-        rows = self._rows(layout)
+    def works(self, layout: Layout, size: int | None) -> bool:
+        rows = self._call.trial_rows(layout, size)
         return any(self._run(layout, rows, hooks) is not None for hooks in self._hook_choices())
 
     def value(self, layout: Layout, chunk: int, path: Path) -> tuple[int, Any]:
         """A number of rows other than the chunk's, and an output or attribute for that many."""
-        rows = self._rows(layout, chunk)
+        rows = self._call.trial_rows(layout, avoid=chunk)
         for hooks in self._hook_choices():
             if hooks not in self._results:
                 self._results[hooks] = self._run(layout, rows, hooks)
@@ -42,21 +41,17 @@ class Trial:
             for key in path:
                 found = (trees.children(found) or {}).get(key)
             if found is not None:
-                return rows, found
-        return rows, None
-
-    def _rows(self, layout: Layout, chunk: int = 0) -> int:
-        taken = {layout.rows, chunk, *self._call.other_sizes(layout)}
-        return next(rows for rows in count(2) if rows not in taken)
+                return len(rows), found
+        return len(rows), None
 
     def _hook_choices(self) -> tuple[bool, ...]:
         """The user's hooks may keep what they see, so they run only if it fails without them."""
         tables = [t for m in self._replicas.modules.values() for t in forward_hook_tables(m)]
         return (False, True) if any(tables) else (True,)
 
-    def _run(self, layout: Layout, rows: int, hooks: bool) -> dict[str, Any] | None:
+    def _run(self, layout: Layout, rows: list[int], hooks: bool) -> dict[str, Any] | None:
         replicas, home = self._replicas, self._replicas.devices[0]
-        share = Share([min(row, layout.rows - 1) for row in range(rows)], layout.rows, home)
+        share = Share(rows, layout.rows, home)
         mirror = Mirror([*replicas.parameters.tensors, *replicas.buffers.tensors], [home])
         mirror.refresh()
         replica = Replica(replicas.modules, zip(mirror.tensors, mirror.copies[0], strict=True))

@@ -53,7 +53,7 @@ class Visit:
             rebinder = Rebinder(replica.known, replicas.owned, self._lend)
             # Outside inference mode, so that the copies count their versions.
             with torch.inference_mode(False):
-                watch = replica.fill(modules, rebinder, self._start_sums if share.copy else None)
+                watch = replica.fill(modules, rebinder, replicas.rules if share.copy else None)
             self.watches.append((rebinder.pairs, watch))
             self.origin, self.shared = rebinder.origin, rebinder.shared
 
@@ -68,17 +68,10 @@ class Visit:
         device = share.device if tensor.device == self._replicas.devices[0] else tensor.device
         own = share.copy or axis is not None or rules.combines(name)
         copy = take(tensor, axis, share._replace(device=device, copy=own))
-        if share.copy and name in rules.summed:
+        if share.copy and rules.starts_at_zero(name):
             copy = torch.zeros_like(copy)
         self.loans.append(Loan(name, tensor, copy, axis, tensor_versions([copy])[0]))
         return copy
-
-    def _start_sums(self, attributes: dict[str, Any], prefix: str) -> None:
-        """From zero, the replicas' sum is right whether forward adds to a value or replaces it."""
-        summed = self._replicas.rules.summed
-        for key, value in attributes.items() if summed else ():
-            if prefix + key in summed and type(value) in (int, float):
-                attributes[key] = type(value)()
 
     def lent(self, value: Any) -> bool:
         return id(value) in self.origin or id(value) in self.replica.origin

@@ -69,14 +69,14 @@ class Writes:
         name, given = writes[0].name, writes[0].given
         values, rules = [write.value for write in writes], self._replicas.rules
         rule = rules.of(name)
-        is_buffer = name in self._replicas.buffer_names
+        is_buffer = name in rules.buffers
         if isinstance(values[0], set):
             return set().union(*values) - set().union(*(w.given - w.value for w in writes))
         if rule == AUTO and is_buffer:
             raise Unmergeable("no rule merges this buffer")
         if rule == AUTO and len(writes) < len(self._visits):
             raise Unmergeable("only some replicas did")
-        if rule == "sum" and self._keeps_start(name) and isinstance(given, Tensor):
+        if rule == "sum" and not rules.starts_at_zero(name) and isinstance(given, Tensor | int | float):
             values = values[:1] + [write.value - write.given for write in writes[1:]]
         if (rule == AUTO or type(rule) is int) and (axis := _extended_axis(writes)) is not None:
             size = [write.given.shape[axis] for write in writes]
@@ -91,10 +91,6 @@ class Writes:
                 raise Unmergeable("its change may depend on the rows")
         return merged
 
-    def _keeps_start(self, name: str) -> bool:
-        """Whether every replica starts a sum from the original's value, rather than from zero."""
-        return name not in self._replicas.rules.summed
-
     def _lent(self, loans: Sequence[Loan]) -> None:
         """Tensors that were changed in place."""
         name, source, _, axis, _ = loans[0]
@@ -103,7 +99,7 @@ class Writes:
         if rule == "first" and axis is None:
             return
         if isinstance(rule, str) and rule != AUTO:
-            start = source if self._keeps_start(name) else None
+            start = None if self._replicas.rules.starts_at_zero(name) else source
             merged = _reduce_in_place(rule, source, copies, self._gather.rows, start)
             self._stores.append(partial(_overwrite, source, merged))
         elif axis is not None and (moved or rule != AUTO):
