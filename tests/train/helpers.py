@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+from torchvision import datasets, transforms
 
 from qatsync import cli
 
@@ -56,6 +57,15 @@ def make_folder(root, train=15, val=7, classes=CLASSES, val_name="val"):
                 pixels[..., 2 - label % 3] += 110
                 Image.fromarray(pixels.astype(np.uint8)).save(root / split / name / f"{index}.png")
     return root
+
+
+def read_split(root, resize=8, crop=8, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)):
+    """Images and labels, loaded without qatsync's code."""
+    steps = [transforms.Resize(resize), transforms.CenterCrop(crop), transforms.ToTensor()]
+    found = datasets.ImageFolder(
+        root, transforms.Compose([*steps, transforms.Normalize(mean, std)])
+    )
+    return torch.stack([image for image, _ in found]), torch.tensor(found.targets)
 
 
 def arguments(data, output, extra="", model="tiny"):

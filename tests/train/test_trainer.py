@@ -6,7 +6,6 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional as F
-from torchvision import datasets, transforms
 
 from qatsync import cli
 from tests.train.helpers import (
@@ -14,6 +13,7 @@ from tests.train.helpers import (
     arguments,
     assert_same_run,
     load,
+    read_split,
     records,
     results,
     tiny,
@@ -22,15 +22,8 @@ from tests.train.helpers import (
 
 
 def validation_set(data, about):
-    """Loaded without qatsync's code."""
-    steps = [
-        transforms.Resize(about["val_resize_size"]),
-        transforms.CenterCrop(about["val_crop_size"]),
-        transforms.ToTensor(),
-        transforms.Normalize(about["mean"], about["std"]),
-    ]
-    images = datasets.ImageFolder(data / "val", transforms.Compose(steps))
-    return torch.stack([image for image, _ in images]), torch.tensor(images.targets)
+    names = ("val_resize_size", "val_crop_size", "mean", "std")
+    return read_split(data / "val", *(about[name] for name in names))
 
 
 def test_a_run_learns_and_leaves_its_files(finished):
