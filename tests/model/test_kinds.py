@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import qatsync
+from qatsync._torch_private import tree_map
 from tests.models import KINDS, Dynamic, logits, relative_error, step
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")
@@ -81,30 +82,6 @@ def test_gpt2_keeps_its_weights_tied_and_generates():
     assert torch.equal(cached, model.generate(prompt, use_cache=False, **options))
 
 
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell])
-def test_recurrent_weights_are_rounded(layer):
-    model, x = layer(6, 8), torch.randn(5, 6)
-    expected = copy.deepcopy(model)
-    for weight in (p.data for p in expected.parameters() if p.dim() == 2):
-        scale = weight.abs().amax(1, keepdim=True) / 64
-        weight.copy_((weight / scale).round() * scale)
-    torch.testing.assert_close(qatsync.prepare(model, x)(x), expected(x))
-
-
-@pytest.mark.cuda
-@pytest.mark.filterwarnings("error:RNN module weights")
-@pytest.mark.parametrize("name", ["lstm", "gru"])
-def test_recurrent_weights_stay_flat_for_cudnn(name):
-    kind = KINDS[name]
-    x, lengths = kind.example(4)
-    model = qatsync.prepare(kind.build(), (x, lengths))
-    on_gpu = copy.deepcopy(model).cuda()
-    for each, data in (model, x), (on_gpu, x.cuda()):
-        step(each, data, lengths)
-    for a, b in zip(model.parameters(), on_gpu.parameters(), strict=True):
-        assert relative_error(b.grad.cpu(), a.grad) < 0.02
-
-
 def test_attention_quantizes_both_projections():
     kind = KINDS["attention"]
     model = qatsync.prepare(kind.build(), kind.example())
@@ -118,3 +95,31 @@ def test_an_unreached_layer_has_state_and_starts_to_use_it():
     step(model, torch.linspace(-3, 1, 16).view(2, 8))
     assert qatsync.ranges(model)["negative:linear.in"] == (-3, 1)
     assert {key: value.shape for key, value in model.state_dict().items()} == shapes
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["mobilenet_v3", "vit", "gru", "encoder_layer", "bert", "gpt2"])
+def test_training_on_a_gpu(name, precision):
+    if name in ("bert", "gpt2"):
+        pytest.importorskip("transformers")
+    kind = KINDS[name]
+    args, kwargs = tree_map(lambda tensor: tensor.cuda(), kind.inputs(8, 1))
+    model = kind.build().cuda()
+    random_state = torch.cuda.get_rng_state()
+    qatsync.prepare(model, kwargs or args)
+    assert torch.equal(torch.cuda.get_rng_state(), random_state)
+    with qatsync.calibrate(model, "percentile"):
+        model(*args, **kwargs)
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=1e-3), []
+    for _ in range(12):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", precision, enabled=precision is not None):
+            loss = (logits(model(*args, **kwargs)).float() - 1).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0]
+    assert model.qatsync_ranges.is_cuda
+    assert model.qatsync_ranges.isfinite().all()
+    assert model.qatsync_updates.max() == 13

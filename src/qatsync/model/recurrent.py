@@ -25,9 +25,12 @@ def with_weights(args: list[Any], change: Callable[[Tensor], Tensor]) -> list[An
     if position is None:
         return [*args[:2], change(args[2]), change(args[3]), *args[4:]]
     weights = args[position]
-    changed = [change(w) if w.dim() == 2 else w for w in weights]
-    if weights[0].is_cuda and not torch.compiler.is_compiling():
-        changed = laid_out_like(changed, weights)
+    if not weights[0].is_cuda or torch.compiler.is_compiling():
+        changed = [change(w) if w.dim() == 2 else w for w in weights]
+    else:
+        # cuDNN checks the layout before autocast, which then casts the whole buffer itself.
+        with torch.autocast("cuda", enabled=False):
+            changed = laid_out_like([change(w) if w.dim() == 2 else w for w in weights], weights)
     return [*args[:position], changed, *args[position + 1 :]]
 
 
@@ -36,8 +39,16 @@ def laid_out_like(tensors: list[Tensor], originals: Sequence[Tensor]) -> list[Te
     storage = originals[0].untyped_storage()
     if any(w.untyped_storage().data_ptr() != storage.data_ptr() for w in originals):
         return tensors
-    flat = tensors[0].new_zeros(storage.nbytes() // originals[0].element_size())
-    places = [slice(w.storage_offset(), w.storage_offset() + w.numel()) for w in originals]
-    for place, tensor in zip(places, tensors, strict=True):
-        flat[place] = tensor.flatten()
-    return [flat[place].view(w.shape) for place, w in zip(places, originals, strict=True)]
+    pieces, places, end = [], {}, 0
+    for index in sorted(range(len(originals)), key=lambda i: int(originals[i].storage_offset())):
+        start = int(originals[index].storage_offset())
+        if start < end:  # tied weights
+            return tensors
+        if start > end:
+            pieces.append(tensors[0].new_zeros(start - end))
+        places[index], end = len(pieces), start + originals[index].numel()
+        pieces.append(tensors[index].flatten())
+    # cuDNN leaves room for biases that the layer may not have.
+    pieces.append(tensors[0].new_zeros(storage.nbytes() // originals[0].element_size() - end))
+    parts = torch.cat(pieces).split([len(piece) for piece in pieces])
+    return [parts[places[index]].view(w.shape) for index, w in enumerate(originals)]
