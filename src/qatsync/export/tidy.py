@@ -16,7 +16,6 @@ _RULES = (
     rules.no_op_expand_rule,
     rules.no_op_transpose_rule,
     rules.transpose_transpose_rule,
-    rules.no_op_dropout_inference_rule,
     rules.fuse_pad_into_conv_rule,
 )
 
