@@ -3,12 +3,13 @@
     python benchmarks/data_parallel.py            # one GPU, named twice
     python benchmarks/data_parallel.py --smoke    # tiny, on the CPU, where torch's cannot run
 
-For the overhead, each model is put behind a forward that only allocates its outputs. Ours is then
-the whole call, threads included. torch's is replicate, scatter and gather, without its threads.
+For the overhead, each model is put behind a forward that does nothing. Ours is then the whole
+call, threads included. torch's is replicate, scatter and gather, without its threads.
 The second table has whole training steps. Times are medians in milliseconds.
 """
 
 import argparse
+import functools
 import statistics
 import time
 import warnings
@@ -33,16 +34,21 @@ class Encoder(nn.Module):
 
 
 class Hollow(nn.Module):
-    """Holds a model that it never runs."""
+    """Holds a model that it never runs, and returns outputs that were made beforehand."""
 
     def __init__(self, model, shapes):
         super().__init__()
-        self.model, self.shapes = model, shapes
+        device = next(model.parameters()).device
+
+        @functools.cache
+        def outputs(rows):
+            made = [torch.zeros(shape, device=device, requires_grad=True) for shape in shapes(rows)]
+            return tuple(made) if len(made) > 1 else made[0]
+
+        self.model, self.outputs = model, outputs
 
     def forward(self, x, features=None):
-        shapes = self.shapes(x.shape[0])
-        outputs = tuple(torch.empty(s, device=x.device, requires_grad=True) for s in shapes)
-        return outputs if len(outputs) > 1 else outputs[0]
+        return self.outputs(x.shape[0])
 
 
 def workloads(smoke):
@@ -88,6 +94,7 @@ def overheads(model, inputs, shapes, devices, repeats):
         row = medians(calls, repeats, before)
         if "torch" in row:
             row["qatsync / torch"] = row["qatsync"] / row["torch"]
+            row["with threads on both sides"] = row["qatsync"] / row["torch, threads too"]
         yield weights, row
 
 

@@ -76,15 +76,16 @@ def test_a_checkpoint_around_live_batch_norm(devices):
         wrapper(torch.randn(5, 3))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_recomputes_with_the_same_dropout(devices, reentrant):
+def test_a_checkpoint_recomputes_with_the_same_dropout(device, reentrant):
     def forward(self, x):
         for _ in range(20):
             x = checkpoint(nn.functional.dropout, x, 0.05, use_reentrant=reentrant)
         return x
 
     x = torch.ones(4, 5000, requires_grad=True)
-    output = qatsync.DataParallel(Net(forward), devices)(x)
+    output = qatsync.DataParallel(Net(forward), [device] * 2)(x)
     output.sum().backward()
     close(x.grad, output.detach())
 

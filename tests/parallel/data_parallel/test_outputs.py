@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 from typing import NamedTuple
 
@@ -41,7 +42,10 @@ def test_case_4_lstm_weights_stay_flat(devices, flattens):
             assert len({p.untyped_storage().data_ptr() for p in self.parameters()}) == 1
         return self.lstm(x)[0]
 
-    wrapper, reference = pair(Net(forward, lstm=nn.LSTM(3, 4, 2, batch_first=True)), devices)
+    model = Net(forward, lstm=nn.LSTM(3, 4, 2, batch_first=True))
+    reference = copy.deepcopy(model)
+    # A deep copy's weights are not flat to begin with.
+    wrapper = qatsync.DataParallel(copy.deepcopy(model.to(devices[0])), devices)
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (wrapper, reference)]
     for _ in range(3):
         as_unwrapped(wrapper, reference, torch.randn(5, 6, 3))
@@ -94,11 +98,11 @@ def test_rows_selected_by_a_mask(devices):
         as_unwrapped(wrapper, reference, torch.tensor(values))
 
 
-def test_a_model_output_and_its_cache(devices):
+def test_a_model_output_and_its_cache():
     import transformers
 
     config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=2)
-    wrapper, reference = pair(transformers.GPT2LMHeadModel(config).eval(), devices)
+    wrapper, reference = pair(transformers.GPT2LMHeadModel(config).eval(), CPUS)
     tokens = torch.randint(20, (4, 2))
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     output, expected = wrapper(**inputs), reference(**inputs)

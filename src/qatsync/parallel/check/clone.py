@@ -1,6 +1,7 @@
 """A copy of a model to experiment on."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,21 +22,21 @@ class _Cloner(Rebinder):
             return value
 
 
-def _copy_tensor(tensor: Tensor, name: str) -> Tensor:
+def _copy_tensor(to_cpu: bool, tensor: Tensor, name: str) -> Tensor:
     if isinstance(tensor, nn.UninitializedBuffer):
         return nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
     if isinstance(tensor, nn.Parameter):
         return copy.deepcopy(tensor)
-    return tensor.detach().clone()
+    return tensor.detach().to("cpu" if to_cpu else tensor.device, copy=True)
 
 
-def clone(model: nn.Module) -> nn.Module:
+def clone(model: nn.Module, to_cpu: bool) -> nn.Module:
     """Unlike deepcopy, this takes attributes with a graph, and lambdas that refer to the model."""
     modules = dict(model.named_modules())
     replica = Replica(modules, [])
     attributes = (value for module in modules.values() for value in vars(module).values())
     owned = {id(value): "" for value in attributes if isinstance(value, CONTAINERS)}
-    cloner = _Cloner({}, owned, _copy_tensor)
+    cloner = _Cloner({}, owned, partial(_copy_tensor, to_cpu))
     cloner.made.update(replica.known)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         cloner.copy(tensor, name)

@@ -17,6 +17,7 @@ from qatsync.parallel.check.steady import Statistics, Steady, without_inner_drop
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.call import Call
 from qatsync.parallel.data_parallel.split import Layout, Share
+from qatsync.parallel.data_parallel.trial import random_state_kept
 
 
 class Event(NamedTuple):
@@ -52,7 +53,7 @@ class Experiment:
     tracing: bool = False
 
     def copy(self) -> nn.Module:
-        model = clone(self.model)
+        model = clone(self.model, to_cpu=self.device.type == "cpu")
         if self.evaluating:
             model.eval()
         # The other ranks are not here to answer a collective.
@@ -96,7 +97,9 @@ class Experiment:
         return self.run(range(self.layout.rows), seed=seed, times=times)
 
     def works(self, layout: Layout, size: int | None) -> bool:
-        return replace(self, layout=layout).run(self.call.trial_rows(layout, size)).error is None
+        """On the CPU, since one index out of range ends a process's use of its GPU."""
+        trial = replace(self, layout=layout, device=torch.device("cpu"))
+        return trial.run(self.call.trial_rows(layout, size)).error is None
 
     def _enter(self, run: Run, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self.tracing and run.stack:
@@ -134,14 +137,10 @@ def synced_modules(model: nn.Module) -> set[str]:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Start from this seed, and leave the caller's random state as it was."""
-    state, accelerators = random.getstate(), [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+    with random_state_kept(device):
         random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        for each in accelerators:
-            with torch.accelerator.device_index(each.index):
-                torch.get_device_module(each).manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(state)
+        if device.type != "cpu":
+            with torch.accelerator.device_index(device.index):
+                torch.get_device_module(device).manual_seed(seed)
+        yield

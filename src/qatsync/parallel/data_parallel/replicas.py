@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._torch_private import module_tables
+from qatsync.parallel.data_parallel import recurrent
 from qatsync.parallel.data_parallel.mirror import Mirror, can_mirror
 from qatsync.parallel.data_parallel.observers import share_observer
 from qatsync.parallel.data_parallel.rebind import CONTAINERS, Pair, Rebinder
@@ -37,6 +38,7 @@ class Replica:
             replica = self.modules[name]
             rebinder.fill(module, replica, name)
             share_observer(replica)
+            recurrent.keep_flat(replica)
             namespaces.update(map(id, (vars(replica), *module_tables(replica))))
         for pair, key in sums.summed_numbers(rebinder.pairs) if sums else ():
             pair.copy[key] = type(pair.copy[key])()
@@ -93,6 +95,8 @@ class Replicas:
     def _build(self, root: nn.Module) -> None:
         self.modules = dict(root.named_modules())
         _require_replicable(root, self.devices[0])
+        for module in self.modules.values():
+            recurrent.flatten(module)  # a deep copy is not flat
         self.rules = Rules(self.modules, self._merge)
         parameters = dict(root.named_parameters())
         buffers = {k: v for k, v in root.named_buffers() if not self.rules.combines(k)}
@@ -167,7 +171,7 @@ class Replicas:
             if isinstance(module, nn.RNNBase) and settled and self.devices[0].type == "cpu":
                 self.parameters.refresh()
                 for replica in self.all[1:]:
-                    replica.modules[name].flatten_parameters()  # type: ignore[operator]
+                    recurrent.flatten(replica.modules[name])
 
 
 def _require_replicable(root: nn.Module, home: torch.device) -> None:

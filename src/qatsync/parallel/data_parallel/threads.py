@@ -89,18 +89,17 @@ class Workers:
         pending = []
         try:
             for index in range(1, count):
-                done = threading.Event()
+                done = threading.Lock()  # an Event costs ten times as much
+                done.acquire()
                 job = partial(contextvars.copy_context().run, work, index, state)
                 self._inboxes[index - 1].put((job, done))
                 pending.append(done)
             work(0, None)
-            for done in pending:
-                done.wait()
+            _wait_for(pending)
         except BaseException as interrupt:
             # The next call must not find a replica still running.
             meeting.finish(0, interrupt)
-            for done in pending:
-                done.wait()
+            _wait_for(pending)
             raise
 
     def _hire(self, count: int) -> None:
@@ -114,12 +113,18 @@ class Workers:
             self._inboxes.append(inbox)
 
 
+def _wait_for(locks: Sequence[Any]) -> None:
+    for lock in locks:
+        with lock:
+            pass
+
+
 def _serve(inbox: "queue.SimpleQueue[Any]") -> None:
     while (task := inbox.get()) is not None:
         job, done = task
         job()
         del task, job  # they hold the call's tensors
-        done.set()
+        done.release()
 
 
 def _dismiss(inboxes: "list[queue.SimpleQueue[Any]]") -> None:

@@ -1,7 +1,9 @@
 """A forward on a few rows, in a replica that is thrown away, to learn what shapes cannot tell."""
 
+import random
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,15 +30,19 @@ class Trial:
         self._results: dict[bool, dict[str, Any] | None] = {}
 
     def works(self, layout: Layout, size: int | None) -> bool:
-        rows = self._call.trial_rows(layout, size)
-        return any(self._run(layout, rows, hooks) is not None for hooks in self._hook_choices())
+        """On the CPU, since one index out of range ends a process's use of its GPU."""
+        share = Share(self._call.trial_rows(layout, size), layout.rows, torch.device("cpu"))
+        # About a whole batch must not keep its activations.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and size is None):
+            return any(self._run(layout, share, hooks) for hooks in self._hook_choices())
 
     def value(self, layout: Layout, chunk: int, path: Path) -> tuple[int, Any]:
         """A number of rows other than the chunk's, and an output or attribute for that many."""
         rows = self._call.trial_rows(layout, avoid=chunk)
         for hooks in self._hook_choices():
             if hooks not in self._results:
-                self._results[hooks] = self._run(layout, rows, hooks)
+                share = Share(rows, layout.rows, self._replicas.devices[0])
+                self._results[hooks] = self._run(layout, share, hooks)
             found: Any = self._results[hooks]
             for key in path:
                 found = (trees.children(found) or {}).get(key)
@@ -49,9 +55,8 @@ class Trial:
         tables = [t for m in self._replicas.modules.values() for t in forward_hook_tables(m)]
         return (False, True) if any(tables) else (True,)
 
-    def _run(self, layout: Layout, rows: list[int], hooks: bool) -> dict[str, Any] | None:
-        replicas, home = self._replicas, self._replicas.devices[0]
-        share = Share(rows, layout.rows, home)
+    def _run(self, layout: Layout, share: Share, hooks: bool) -> dict[str, Any] | None:
+        replicas, home = self._replicas, share.device
         mirror = Mirror([*replicas.parameters.tensors, *replicas.buffers.tensors], [home])
         mirror.refresh()
         replica = Replica(replicas.modules, zip(mirror.tensors, mirror.copies[0], strict=True))
@@ -60,10 +65,8 @@ class Trial:
             for table in forward_hook_tables(module):
                 for key in [key for key, hook in table.items() if not _is_torchs(hook)]:
                     del table[key]
-        accelerators = [] if home.type == "cpu" else [home]
-        kind = home.type if accelerators else "cuda"
         with (
-            torch.random.fork_rng(accelerators, device_type=kind),
+            random_state_kept(home),
             warnings.catch_warnings(action="ignore"),
             shield_from_checkpoint(),
         ):
@@ -74,6 +77,16 @@ class Trial:
             except Exception:
                 return None
         return {write.name: write.value for _, write in visit.writes()} | {OUTPUT: output}
+
+
+@contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    state, accelerators = random.getstate(), [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        try:
+            yield
+        finally:
+            random.setstate(state)
 
 
 def _is_torchs(hook: Any) -> bool:
