@@ -1,7 +1,7 @@
 """Does the trainer's input pipeline keep up with its step?
 
     python benchmarks/trainer_input.py --data-path cifar10 --cache-dataset --model mobilenet_v2 \
-        --image-size 64 --augment pad-crop-flip -b 256 --amp bf16
+        --image-size 64 --augment pad-crop-flip -b 256 --amp bf16 --no-compile
 
 Takes the flags of ``qatsync train``. Times the trainer's own epoch loop on real data, and its bare
 step on one batch that is already on the device, in turns. Batch norm is frozen, which makes the
@@ -62,7 +62,7 @@ def measure(job, steps, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     flags.add_arguments(parser)
-    parser.add_argument("--steps", type=int, default=195, help="per round, at most an epoch")
+    parser.add_argument("--steps", type=int, default=100, help="per round, at most an epoch")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     settings = dataclasses.replace(

@@ -1,5 +1,6 @@
 """Replaying a whole training step as one CUDA graph."""
 
+import gc
 import warnings
 from collections.abc import Callable
 
@@ -52,6 +53,7 @@ class GraphedStep:
 
     def _capture(self, batches: list[Batch]) -> torch.cuda.CUDAGraph:
         self._inputs = [Batch(batch.images.clone(), batch.labels.clone()) for batch in batches]
+        gc.collect()  # Freeing a dead graph in the middle of a capture would spoil it.
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             # Other threads may pin memory meanwhile.
