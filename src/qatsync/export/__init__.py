@@ -1,6 +1,7 @@
 """Writing a prepared model as ONNX, and running the file. ONNX itself is imported on first use."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,13 +37,15 @@ def export(
         input_names: One for each tensor in the example. By default, those of ``forward``.
         output_names: One for each tensor in the output. By default, its keys or ``output``.
         dynamic_axes: The axes that may vary, by input name: ``{"x": [0]}`` or
-            ``{"x": {0: "batch"}}``. By default, all that the model allows.
+            ``{"x": {0: "batch"}}``. By default, all that the model allows, except that an
+            image (a float tensor with four axes or more) varies only in its first.
     """
     for module in ("onnx", "onnx_ir", "onnxruntime", "onnxscript"):
         require(module, "export")
     from qatsync.export.writer import write
 
-    write(model, example, Path(path), input_names, output_names, dynamic_axes)
+    for note in write(model, example, Path(path), input_names, output_names, dynamic_axes):
+        warnings.warn(f"qatsync: {note}", stacklevel=2)
     return Path(path)
 
 

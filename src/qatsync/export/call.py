@@ -13,9 +13,8 @@ from qatsync._examples import as_call
 from qatsync.export import trees
 from qatsync.export.interface import Interface, by_name
 from qatsync.export.snapshot import portable
+from qatsync.export.trees import Number
 from qatsync.model.preserve import untouched
-
-Number = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
 
 
 class Call:
@@ -34,9 +33,9 @@ class Call:
         self._leaves = dict(trees.leaves(by_name(self._positional, args, kwargs)))
         _check_arguments(self._leaves)
         self._choose_inputs({p: leaf for p, leaf in self._leaves.items() if torch.is_tensor(leaf)})
-        with untouched(model):
-            self._output = self.structured([tensor.clone() for tensor in self.example])
         _check_output(self._output)
+        self.layout = trees.describe(self._output)
+        self.expected = flat(self._output)
 
     def _choose_inputs(self, given: dict[str, Tensor]) -> None:
         """A tensor that is passed twice becomes two inputs, unless the model can tell.
@@ -47,7 +46,8 @@ class Call:
         shared = {path: first.setdefault(id(tensor), path) for path, tensor in given.items()}
         self._take(given, shared)
         try:
-            expected = self.run(self.example)
+            with untouched(self.model):
+                self._output = self.structured([tensor.clone() for tensor in self.example])
         except Exception as error:
             raise ValueError(
                 "the model does not run on the example, in eval mode, in float32 and on the CPU: "
@@ -57,7 +57,7 @@ class Call:
             self._take(given, {path: path for path in given})
             with warnings.catch_warnings(action="ignore"):
                 apart = self.run(self.example)
-            if not all(map(torch.equal, apart, expected)):
+            if not all(map(torch.equal, apart, flat(self._output))):
                 self._take(given, shared)
 
     def _take(self, given: dict[str, Tensor], sources: dict[str, str]) -> None:
@@ -76,15 +76,31 @@ class Call:
         with untouched(self.model):
             return flat(self.structured([tensor.clone() for tensor in inputs]))
 
+    def attempt(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """The same for inputs that were made up, and that the model is free to reject."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                outputs = self.run(inputs)
+        except Exception:
+            return None
+        return outputs if len(outputs) == len(self.expected) else None
+
+    def left_out(self) -> list[str]:
+        return [
+            f"the output {path} is a {type(leaf).__name__}, which the file leaves out"
+            for path, leaf in trees.leaves(self._output)
+            if not isinstance(leaf, Tensor | trees.Plain)
+        ]
+
     def output_paths(self) -> list[str]:
         found = [p for p, leaf in trees.leaves(self._output) if isinstance(leaf, Tensor | Number)]
         return [f"output.{p}" if p[:1].isdigit() else p or "output" for p in found]
 
-    def interface(self, input_names: Sequence[str]) -> Interface:
+    def interface(self, input_names: Sequence[str], may_saturate: bool) -> Interface:
         names = dict(zip(self.paths, input_names, strict=True))
         inputs = {path: names[source] for path, source in self._sources.items()}
         fixed = {path: repr(leaf) for path, leaf in self._leaves.items() if path not in inputs}
-        return Interface(self._positional, inputs, fixed, trees.describe(self._output))
+        return Interface(self._positional, inputs, fixed, self.layout, may_saturate)
 
 
 def flat(output: Any) -> list[Tensor]:
@@ -126,9 +142,3 @@ def _check_output(output: Any) -> None:
             f"the model returns a {type(output).__name__}, in which export finds no tensor. "
             "Return tensors, in tuples, lists, dicts or dataclasses."
         )
-    for path, leaf in trees.leaves(output):
-        if not isinstance(leaf, Tensor | trees.Plain):
-            warnings.warn(
-                f"qatsync: the output {path} is a {type(leaf).__name__}, which the file leaves out",
-                stacklevel=5,
-            )

@@ -40,6 +40,10 @@ class Codes:
     def transposed(self, order: list[int]) -> Self:
         return replace(self, codes=self.codes.transpose(order), scale=self.scale.transpose(order))
 
+    def scaled_up(self, gain: int) -> Self:
+        """The same weight in larger codes. ``gain`` is a power of two, so nothing is rounded."""
+        return replace(self, codes=self.codes * np.int8(gain), scale=self.scale / np.float32(gain))
+
     def with_bias(self, bias: np.ndarray, input_scale: float, axis: int) -> tuple[Self, np.ndarray]:
         """The bias in steps of ``input_scale * scale``, with weights whose scales allow that.
 

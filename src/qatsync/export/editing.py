@@ -41,14 +41,18 @@ class Before:
         return node.outputs[0]
 
     def constant(self, label: str, array: Any, dtype: ir.DataType | None = None) -> ir.Value:
-        data = np.asarray(array, None if dtype is None else dtype.numpy(), order="C")
-        name, count = f"{self.name}/{label}", 0
-        while name in self.graph.initializers:
-            name, count = f"{self.name}/{label}_{count}", count + 1
-        tensor = ir.Tensor(data, dtype, name=name)
-        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
-        self.graph.register_initializer(value)
-        return value
+        return initializer(self.graph, f"{self.name}/{label}", array, dtype)
+
+
+def initializer(graph: ir.Graph, stem: str, array: Any, dtype: ir.DataType | None) -> ir.Value:
+    data = np.asarray(array, None if dtype is None else dtype.numpy(), order="C")
+    name, count = stem, 0
+    while name in graph.initializers:
+        name, count = f"{stem}_{count}", count + 1
+    tensor = ir.Tensor(data, dtype, name=name)
+    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    graph.register_initializer(value)
+    return value
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:

@@ -17,10 +17,11 @@ from qatsync.quant import fake, reference
 from qatsync.quant.fake import Clamp
 from qatsync.quant.formats import Grid, WeightGrid
 from qatsync.quant.reference import Norm
-from qatsync.quant.targets import Target
+from qatsync.quant.targets import TARGETS, Target
 
 DOMAIN = "qatsync"
 ACTIVATION, WEIGHT = "Activation", "Weight"
+SAFE_WEIGHT = TARGETS["onnxruntime"].weight_limit
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,26 @@ class Marks:
     def __init__(self) -> None:
         self.items: list[Any] = []
         self.without_range: dict[str, None] = {}
+        self.uncalibrated = False
         self._indices: dict[Any, int] = {}
+
+    def may_saturate(self) -> bool:
+        return any(isinstance(m, WeightMark) and m.grid.qmax > SAFE_WEIGHT for m in self.items)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.uncalibrated:
+            notes.append(
+                "the model was neither calibrated nor trained, so the file has the ranges of "
+                "prepare's example. Run some batches inside `with qatsync.calibrate(model):` first."
+            )
+        if names := list(self.without_range):
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            notes.append(
+                f"{', '.join(names[:3])}{more} saw no data or only zeros, so the file has float "
+                "there, as training does. Calibrate with inputs that reach every branch."
+            )
+        return notes
 
     def index(self, mark: ActivationMark | WeightMark) -> int:
         if mark not in self._indices:
@@ -81,6 +101,7 @@ class Marking(Arithmetic):
     def __init__(self, root: Root, marks: Marks) -> None:
         plan = root._qatsync.plan
         self.marks, self.target = marks, plan.target
+        marks.uncalibrated |= bool(plan.sites) and not root.qatsync_updates.any()
         # Read now, since buffers have no values while tracing.
         self._clips = root.qatsync_clips.tolist() if plan.clips else []
         self._scales = [
@@ -96,6 +117,8 @@ class Marking(Arithmetic):
         clamp: Clamp | None = None,
         in_place: bool = False,
     ) -> Tensor:
+        if site.grid.dynamic_dims:  # QuantizeLinear has no such form, so this is plain arithmetic
+            return fake.dynamic_activation(x, site.grid)
         scale, zero_point, usable = self._scales[site.row]
         if usable and math.isfinite(zero_point):
             mark = ActivationMark(site.name, self.target, site.grid, scale, int(zero_point), clamp)
@@ -111,7 +134,7 @@ class Marking(Arithmetic):
         assert step.weight is not None
         if weight.numel() == 0:
             return reference.layer_parameters(weight, bias, step.weight, norm)
-        clips = step.clips if clip_of(frame, step, weight) else None
+        clips = None if clip_of(frame, step, weight) is None else step.clips
         clip = None if clips is None else tuple(self._clips[clips.start : clips.stop])
         eps = None if norm is None else norm.eps
         mark = WeightMark(step.name, self.target, step.weight, eps, clip)

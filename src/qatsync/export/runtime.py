@@ -21,15 +21,12 @@ class Exported:
     def __init__(self, path: Path, providers: Sequence[Any] | None = None) -> None:
         if not path.is_file():
             raise FileNotFoundError(f"there is no file at {path}")
-        try:
-            self.session = onnxruntime.InferenceSession(
-                path, _options(), providers or ["CPUExecutionProvider"]
-            )
-        except Exception as error:  # ONNX Runtime's errors have no common class
-            raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
+        self.session = _session(path, providers, may_saturate=False)
         self._inputs = {each.name: each for each in self.session.get_inputs()}
         stored = self.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
         self._interface = Interface.from_json(stored) if stored else self._plain_interface()
+        if self._interface.may_saturate:
+            self.session = _session(path, providers, may_saturate=True)
 
     def _plain_interface(self) -> Interface:
         """For a file that something else wrote."""
@@ -52,15 +49,20 @@ class Exported:
         return [torch.from_numpy(output) for output in self.session.run(None, feed)]
 
 
-def _options() -> onnxruntime.SessionOptions:
+def _session(
+    path: Path, providers: Sequence[Any] | None, may_saturate: bool
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # errors are raised in any case
     # By default, the float inputs of a layer with integer weights are rounded to 8 bits.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-    # This acts only on x86 without VNNI, where full 8-bit weights would saturate.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    return options
+    if may_saturate:  # slower kernels, which are used only on x86 without VNNI
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    try:
+        return onnxruntime.InferenceSession(path, options, providers or ["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors have no common class
+        raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
 
 
 def _as_array(value: Any, wanted: onnxruntime.NodeArg) -> np.ndarray:
@@ -76,5 +78,8 @@ def _as_array(value: Any, wanted: onnxruntime.NodeArg) -> np.ndarray:
         isinstance(size, int) and size != given
         for size, given in zip(wanted.shape, tensor.shape, strict=True)
     ):
-        raise ValueError(f"{wanted.name} must have shape {wanted.shape}, not {list(tensor.shape)}")
+        raise ValueError(
+            f"{wanted.name} must have shape {wanted.shape}, not {list(tensor.shape)}; "
+            "export's dynamic_axes= says which axes may vary"
+        )
     return tensor.to("cpu", dtype).contiguous().numpy()

@@ -30,9 +30,10 @@ def snapshot(model: nn.Module) -> nn.Module:
                 f"{name} is sharded. Gather the full state dict, load it into a freshly prepared "
                 "model on one worker, and export that."
             )
-        if not parameter.isfinite().all():
-            raise ValueError(f"{name} is not finite, so there is nothing sound to export")
-        memo[id(parameter)] = nn.Parameter(portable(parameter), requires_grad=False)
+        values = portable(parameter)
+        if values.is_floating_point() and values.numel() and values.max().isnan():
+            raise ValueError(f"{name} holds NaN, so there is nothing sound to export")
+        memo[id(parameter)] = nn.Parameter(values, requires_grad=False)
     for module in model.modules():
         for value in vars(module).values():
             if isinstance(value, torch.device):

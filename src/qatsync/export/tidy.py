@@ -1,6 +1,7 @@
 """General clean-up of an ONNX graph, before and after its markers are lowered."""
 
 import sys
+from collections.abc import Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -46,7 +47,7 @@ def _fold_constants(model: ir.Model) -> None:
 
 
 def finish(model: ir.Model) -> None:
-    """Drop what is unused, and the stack traces, which hold the paths of this machine."""
+    """Drop what is unused, and the stack traces, which hold the paths of the user's files."""
     passes.RemoveUnusedNodesPass()(model)
     for graph in model.graphs():
         for value in list(graph.initializers.values()):
@@ -58,5 +59,16 @@ def finish(model: ir.Model) -> None:
                 value.metadata_props.clear()
     passes.RemoveUnusedOpsetsPass()(model)
     passes.ClearMetadataAndDocStringPass()(model)
+
+
+def name_ends(model: ir.Model, names: Sequence[str]) -> None:
+    """Name the inputs and then the outputs. Whatever else had one of these names gets another."""
+    graph = model.graph
+    for place, value in enumerate(graph.outputs):
+        if value.producer() is None or value in graph.outputs[:place]:
+            graph.outputs[place] = ir.Value(type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[graph.outputs[place]]))
     passes.OutputFixPass()(model)
+    for value, name in zip([*graph.inputs, *graph.outputs], names, strict=True):
+        value.name = name
     passes.NameFixPass()(model)

@@ -9,10 +9,12 @@ from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 Plain = bool | int | float | str | None
+Number = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
 
 
 def children(tree: Any) -> list[tuple[Any, Any]] | None:
@@ -69,7 +71,7 @@ def describe(tree: Any) -> dict[str, Any]:
     if isinstance(tree, Tensor):
         return {"kind": "tensor"}
     if (items := children(tree)) is None:
-        if isinstance(tree, bool | int | float):
+        if isinstance(tree, Number):
             return {"kind": "number"}
         return {"kind": "constant", "value": tree if isinstance(tree, str) else None}
     keys = [key if isinstance(key, Plain) else str(key) for key, _ in items]

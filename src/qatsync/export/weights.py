@@ -10,17 +10,17 @@ from torch import Tensor
 from qatsync.export import activations, editing
 from qatsync.export.codes import Codes
 from qatsync.export.editing import Before
-from qatsync.export.markers import WEIGHT, Marks, WeightMark
+from qatsync.export.markers import SAFE_WEIGHT, WEIGHT, ActivationMark, Marks, WeightMark
 from qatsync.quant import reference
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def lower(model: ir.Model, marks: Marks) -> None:
-    stored: dict[object, ir.Value] = {}
+    store = _Store()
     for node in editing.nodes(model, WEIGHT):
         mark = marks.items[node.attributes["index"].as_int()]
-        _Weight(mark, stored).feed(node.outputs[0], _codes(node, mark))
+        _Weight(mark, store).feed(node.outputs[0], _codes(node, mark))
 
 
 def _codes(node: ir.Node, mark: WeightMark) -> Codes:
@@ -54,11 +54,25 @@ def _tensor(value: ir.Value | None, mark: WeightMark) -> Tensor | None:
     return tensor
 
 
+class _Store:
+    """Keeps equal codes once, in each graph: ONNX Runtime cannot pack those of an outer one."""
+
+    def __init__(self) -> None:
+        self._values: dict[object, ir.Value] = {}
+
+    def put(self, add: Before, codes: np.ndarray, dtype: ir.DataType) -> ir.Value:
+        key = add.graph, dtype, codes.shape, hashlib.sha256(codes.tobytes()).digest()
+        if key not in self._values:
+            self._values[key] = add.constant("weight_codes", codes, dtype)
+        return self._values[key]
+
+
 class _Weight:
     """Gives each reader of one weight a DequantizeLinear of its own, over shared codes."""
 
-    def __init__(self, mark: WeightMark, stored: dict[object, ir.Value]) -> None:
-        self.mark, self.stored = mark, stored
+    def __init__(self, mark: WeightMark, store: _Store) -> None:
+        self.mark, self.store = mark, store
+        self.dtype = ir.DataType.INT4 if mark.grid.bits <= 4 else ir.DataType.INT8
 
     def feed(self, value: ir.Value, weight: Codes) -> None:
         for reader, position in list(value.uses()):
@@ -71,22 +85,40 @@ class _Weight:
                 reader.replace_input_with(position, self._expanded(add, weight))
 
     def _feed_layer(self, add: Before, layer: ir.Node, weight: Codes) -> None:
-        source = activations.mark_of(layer.inputs[0])
-        axis = _output_axis(layer)
-        on_integers = (
-            self.mark.target.both_sides
-            and source is not None
-            and source.grid.qmax == 255
-            and self.mark.grid.bits > 4
-            and weight.group_size is None
-            and layer.op_type != "ConvTranspose"
-        )
-        if on_integers and editing.operand(layer, 2) is not None:
-            assert source is not None
-            weight = self._put_bias(add, layer, weight, source.scale, axis)
-        layer.meta["on_integers"] = on_integers
         layer.name = self.mark.name
-        layer.replace_input_with(1, self._dequantized(add, weight, axis))
+        source, axis = activations.mark_of(layer.inputs[0]), _output_axis(layer)
+        is_product = layer.op_type in ("Gemm", "MatMul")
+        if not self.mark.target.both_sides:
+            value = self._dequantized(add, self._stored(add, weight), weight, axis)
+        elif source is not None and _has_integer_kernel(layer, source, weight):
+            value = self._for_integer_kernel(add, layer, weight, source.scale)
+        elif source is not None and source.grid.qmax != 255 and is_product:
+            value = self._expanded(add, weight)  # MatMulNBits would round its input again
+        else:
+            if layer.op_type == "Gemm" and _as_matmul(layer) and axis == 0:
+                weight, axis = weight.transposed([1, 0]), 1
+            value = self._dequantized(add, self._stored(add, weight), weight, axis)
+        layer.replace_input_with(1, value)
+
+    def _for_integer_kernel(
+        self, add: Before, layer: ir.Node, weight: Codes, input_scale: float
+    ) -> ir.Value:
+        """The kernel takes int8, and a bias in steps that get finer as the codes get larger."""
+        layer.meta["on_integers"] = True
+        axis, gain = _output_axis(layer), 1
+        if editing.operand(layer, 2) is not None:
+            gain = 2 ** max((SAFE_WEIGHT // self.mark.grid.qmax).bit_length() - 1, 0)
+            weight = self._put_bias(add, layer, weight.scaled_up(gain), input_scale, axis)
+        if self.dtype == ir.DataType.INT8 or (weight.codes % gain).any():
+            codes = self.store.put(add, weight.codes, ir.DataType.INT8)
+        else:  # a runtime unpacks these once, on loading
+            codes = self.store.put(add, weight.codes // gain, self.dtype)
+            if gain > 1:
+                codes = add.node("Cast", [codes], to=ir.DataType.FLOAT)
+                codes = add.node("Mul", [codes, add.constant("gain", gain, ir.DataType.FLOAT)])
+            codes = add.node("Cast", [codes], to=ir.DataType.INT8)
+            codes.dtype = ir.DataType.INT8
+        return self._dequantized(add, codes, weight, axis)
 
     def _put_bias(
         self, add: Before, layer: ir.Node, weight: Codes, input_scale: float, axis: int
@@ -103,21 +135,19 @@ class _Weight:
         layer.replace_input_with(2, add.node("DequantizeLinear", inputs, axis=0))
         return weight
 
-    def _dequantized(self, add: Before, weight: Codes, axis: int) -> ir.Value:
-        dtype = ir.DataType.INT4 if self.mark.grid.bits <= 4 else ir.DataType.INT8
-        codes = self._store(add, weight.codes, dtype)
+    def _dequantized(self, add: Before, codes: ir.Value, weight: Codes, axis: int) -> ir.Value:
         if weight.group_size is not None:
             inputs = [codes, add.constant("weight_scale", weight.scale)]
             return add.node("DequantizeLinear", inputs, axis=1 - axis, block_size=weight.group_size)
         scale = weight.scale.reshape(-1 if weight.scale.size > 1 else ())
         # ONNX Runtime needs the zero point spelled out, and one for each weight.
-        zero_point = add.constant("weight_zero_point", np.zeros(scale.shape, np.int8), dtype)
+        zero_point = add.constant("weight_zero_point", np.zeros(scale.shape, np.int8), codes.dtype)
         inputs = [codes, add.constant("weight_scale", scale), zero_point]
         return add.node("DequantizeLinear", inputs, axis=axis)
 
     def _expanded(self, add: Before, weight: Codes) -> ir.Value:
         """For a float kernel such as LSTM. A runtime does this once on loading, unlike a DQ."""
-        codes = self._store(add, weight.codes, ir.DataType.INT8)
+        codes = self._stored(add, weight)
         scale = add.constant("weight_scale", weight.scale)
         if weight.group_size is not None:
             axis = int(weight.scale.shape[0] == weight.codes.shape[0])
@@ -125,11 +155,27 @@ class _Weight:
             scale = add.node("Gather", [scale, add.constant("groups", groups)], axis=axis)
         return add.node("Mul", [add.node("Cast", [codes], to=ir.DataType.FLOAT), scale])
 
-    def _store(self, add: Before, codes: np.ndarray, dtype: ir.DataType) -> ir.Value:
-        key = add.graph, dtype, codes.shape, hashlib.sha256(codes.tobytes()).digest()
-        if key not in self.stored:
-            self.stored[key] = add.constant("weight_codes", codes, dtype)
-        return self.stored[key]
+    def _stored(self, add: Before, weight: Codes) -> ir.Value:
+        return self.store.put(add, weight.codes, self.dtype)
+
+
+def _has_integer_kernel(layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:
+    is_plain = weight.group_size is None and layer.op_type != "ConvTranspose"
+    return is_plain and source.grid.qmax == 255
+
+
+def _as_matmul(gemm: ir.Node) -> bool:
+    """Only a MatMul becomes MatMulNBits. The caller has to undo ``transB``."""
+    attributes = gemm.attributes
+    factors = attributes.get_float("alpha", 1.0), attributes.get_float("beta", 1.0)
+    if attributes.get_int("transA", 0) or factors != (1, 1):
+        return False
+    if editing.operand(gemm, 2) is not None:
+        _add_bias_after(gemm)
+    gemm.resize_inputs(2)
+    gemm.op_type = "MatMul"
+    attributes.clear()
+    return True
 
 
 def _output_axis(layer: ir.Node) -> int:

@@ -1,0 +1,119 @@
+"""Checking a written file against the model."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qatsync.export import axes
+from qatsync.export.axes import Axis
+from qatsync.export.call import Call
+from qatsync.export.runtime import Exported
+from qatsync.model.arithmetic import Arithmetic
+from qatsync.model.frame import Frame
+from qatsync.model.plan import Site
+from qatsync.model.state import computing_with, roots
+from qatsync.quant.fake import Clamp
+
+_FLOAT_NOISE = 1e-3
+_MARGIN = 3
+_MOST_JITTERS = 8
+_LARGEST_PROBE = 2049
+
+
+class Fault(NamedTuple):
+    text: str  # goes on from "the file"
+    silent: bool  # the runtime raises no error
+
+
+def compare(
+    file: Exported, call: Call, inputs: Sequence[Tensor], expected: Sequence[Tensor]
+) -> Fault | None:
+    """How the file differs from the model, if by more than rounding explains.
+
+    A kernel may round a value that is near a tie the other way, and some networks amplify that a
+    thousandfold. So the yardstick is how far the model itself moves when its ties are disturbed.
+    """
+    try:
+        actual = file.run(inputs)
+    except Exception as error:  # ONNX Runtime's errors have no common class
+        return Fault(f"does not run: {error}", silent=False)
+    errors = [_distance(a, e) for a, e in zip(actual, expected, strict=True)]
+    unexplained = {place for place, error in enumerate(errors) if error > _FLOAT_NOISE}
+    for seed in range(_MOST_JITTERS):
+        if not unexplained:
+            break
+        for place, (a, e) in enumerate(zip(_jittered(call, inputs, seed), expected, strict=False)):
+            if errors[place] <= _MARGIN * _distance(a, e):
+                unexplained.discard(place)
+    if not unexplained:
+        return None
+    place = max(unexplained, key=errors.__getitem__)
+    name = file.session.get_outputs()[place].name
+    by = "in shape or in what is finite" if math.isinf(errors[place]) else f"by {errors[place]:.1%}"
+    return Fault(f"disagrees with the model: {name} differs {by}", silent=True)
+
+
+def other_sizes(
+    file: Exported, call: Call, dynamic: Mapping[Axis, str], beyond: Mapping[str, set[int]]
+) -> Iterator[tuple[list[Axis], int, Fault]]:
+    """Axes, with a size at which the file fails: a trace takes one side of ``if len(x) > 8``."""
+    groups: dict[int, list[Axis]] = {}
+    for axis in dynamic:
+        groups.setdefault(call.example[axis.input].shape[axis.dim], []).append(axis)
+    for own, group in groups.items():
+        sizes = {1, own + 1}.union(*(beyond.get(dynamic[axis], ()) for axis in group)) - {own}
+        for size in sorted(size for size in sizes if own and 0 < size <= _LARGEST_PROBE):
+            inputs = axes.resized(call.example, group, size)
+            expected = call.attempt(inputs)
+            if expected is not None and (fault := compare(file, call, inputs, expected)):
+                yield group, size, fault
+                if fault.silent:
+                    break
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """The relative error, or for integers the share that differs."""
+    # What a model's squeeze() does to a batch of one is not worth a warning.
+    actual, expected = actual.squeeze(), expected.squeeze()
+    if actual.shape != expected.shape:
+        return math.inf
+    if not expected.is_floating_point():
+        return (actual != expected).sum().item() / max(expected.numel(), 1)
+    finite = expected.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return math.inf
+    error, size = (x.where(finite, 0).double().norm().item() for x in (actual - expected, expected))
+    return error / max(size, 1e-30)
+
+
+class _Jitter(Arithmetic):
+    """Moves each value by up to a quarter of an 8-bit step before it is rounded."""
+
+    def __init__(self, seed: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def activation(
+        self,
+        frame: Frame,
+        site: Site,
+        x: Tensor,
+        clamp: Clamp | None = None,
+        in_place: bool = False,
+    ) -> Tensor:
+        low, high = x.aminmax() if site.grid.dynamic_dims else frame.root.qatsync_ranges[site.row]
+        step = (high - low) / max(site.grid.qmax - site.grid.qmin, 255)
+        noise = torch.empty_like(x).uniform_(-0.25, 0.25, generator=self.generator).mul_(step)
+        moved = x.add_(noise) if in_place else noise.add_(x)
+        return super().activation(frame, site, moved, clamp, in_place)
+
+
+def _jittered(call: Call, inputs: Sequence[Tensor], seed: int) -> list[Tensor]:
+    with ExitStack() as stack:
+        for root in roots(call.model):
+            if root._qatsync.arithmetic is not None:
+                stack.enter_context(computing_with(root, _Jitter(seed)))
+        return call.attempt(inputs) or []
