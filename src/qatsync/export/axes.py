@@ -99,13 +99,4 @@ def rename(model: ir.Model, labels: Mapping[Axis, str | None]) -> None:
             "batch" if only_batch and not names else f"{model.graph.inputs[position].name}_{dim}"
         )
         names.setdefault(symbol, plain)
-
-    def renamed(size: Any) -> Any:
-        if isinstance(size, int) or size.value is None:
-            return size
-        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(size))
-
-    outputs = (output for node in editing.nodes(model) for output in node.outputs)
-    for value in (*model.graph.inputs, *outputs):
-        if value.shape is not None and not value.shape.is_static():
-            value.shape = ir.Shape(map(renamed, value.shape))
+    editing.map_sizes(model, lambda size: re.sub(r"\w+", lambda s: names.get(s[0], s[0]), size))

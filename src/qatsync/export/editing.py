@@ -1,6 +1,6 @@
 """Small tools for editing an ONNX graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,15 @@ def nodes(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:
     """The nodes of these types, or all, in order and with those in branches."""
     found = ir.traversal.RecursiveGraphIterator(model.graph)
     return iter([node for node in found if not op_types or node.op_type in op_types])
+
+
+def map_sizes(model: ir.Model, change: Callable[[str], int | str]) -> None:
+    """Change each symbolic size, in the shapes of all values."""
+    outputs = (output for node in nodes(model) for output in node.outputs)
+    for value in (*model.graph.inputs, *outputs):
+        if value.shape is not None and not value.shape.is_static():
+            sizes = [size if isinstance(size, int) else size.value for size in value.shape]
+            value.shape = ir.Shape([change(s) if isinstance(s, str) else s for s in sizes])
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:

@@ -23,6 +23,8 @@ _RULES = (
 
 def simplify(model: ir.Model) -> None:
     passes.InlinePass()(model)
+    # An axis that was found to be fixed arrives as a symbol whose name is a number.
+    editing.map_sizes(model, lambda size: int(size) if size.isdigit() else size)
     passes.RemoveUnusedNodesPass()(model)
     for _ in range(2):
         _fold_constants(model)

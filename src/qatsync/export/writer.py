@@ -1,7 +1,6 @@
 """The steps of an export, in order."""
 
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +95,7 @@ class _Writer:
                 raise ValueError("the model turns the size of an axis into a Python int")
         lowering.lower(model, marks)
         tidy.name_ends(model, [*self.inputs, *self.outputs])
-        model.producer_name, model.producer_version = "qatsync", metadata.version("qatsync")
+        model.producer_name, model.producer_version = "qatsync", None
         interface = self.call.interface(self.inputs, marks.may_saturate())
         model.metadata_props[METADATA_KEY] = interface.to_json()
         saving.save(model, self.path)
