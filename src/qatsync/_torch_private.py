@@ -4,6 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -180,3 +181,24 @@ in_functorch_transform = torch._C._are_functorch_transforms_active
 # What a torch function mode sees of pack_padded_sequence and pad_packed_sequence.
 pack_padded_op = torch._pack_padded_sequence
 pad_packed_op = torch._pad_packed_sequence
+
+# Fails the device's next operation if a one-element tensor is false, and waits for nothing.
+assert_on_device = torch._assert_async
+
+
+def group_timeout(group: Any) -> timedelta:
+    """How long a process group's collectives wait."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", torch.distributed.constants.default_pg_timeout)
+
+
+def unlisted_gloo_group(parent: Any, name: str, timeout: timedelta) -> Any:
+    """A gloo group of ``parent``'s members, of which no other process needs to know."""
+    dist: Any = torch.distributed
+    store = dist.PrefixStore(name, parent.get_group_store())
+    group = dist.ProcessGroup(store, parent.rank(), parent.size())
+    backend = dist.ProcessGroupGloo(store, parent.rank(), parent.size(), timeout)
+    group._set_default_backend(group.BackendType.GLOO)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), group.BackendType.GLOO, backend)
+    return group

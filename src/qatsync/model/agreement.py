@@ -1,45 +1,157 @@
-"""Making sure that all workers prepare the same thing."""
+"""Making sure that all workers prepare the same thing, and start from the same state."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from qatsync import _torch_private as private
 from qatsync.model.graph import Graph
+from qatsync.model.plan import Plan
+from qatsync.model.state import Root
 from qatsync.parallel.workers import Workers
+from qatsync.quant import ranges
 from qatsync.quant.recipe import Recipe
 from qatsync.quant.targets import Target
 
 
-def check_same_model(model: nn.Module, recipe: Recipe, target: Target, workers: Workers) -> None:
-    tensors = chain(model.named_parameters(), model.named_buffers())
-    facts = [
-        f"the target {target.name!r}",
-        *(f"the recipe's {name} {value!r}" for name, value in vars(recipe).items()),
-        *(f"the module {name!r}, a {type(m).__name__}" for name, m in model.named_modules()),
-        *(f"the tensor {name!r}, {t.dtype} of shape {tuple(t.shape)}" for name, t in tensors),
-    ]
-    first, *others = workers.gather(facts)
-    for rank, other in enumerate(others, start=1):
-        for mine, theirs in zip_longest(first, other, fillvalue="nothing more"):
-            if mine != theirs:
+def check_same(facts: Sequence[str], what: str, model: nn.Module, workers: Workers) -> None:
+    """Raise on all workers, naming the first difference, unless all have the same ``facts``."""
+    digest = hashlib.sha256("\n".join(facts).encode()).digest()
+    if len(set(workers.gather(digest, _device(model)))) == 1:
+        return
+    for column in zip_longest(*workers.gather(facts, _device(model)), fillvalue="nothing more"):
+        for rank, theirs in zip(workers.ranks, column, strict=True):
+            if theirs != column[0]:
                 raise ValueError(
-                    f"the workers are preparing different things: rank 0 has {mine}, where rank "
-                    f"{rank} has {theirs}. If this process trains alone, pass alone=True."
+                    f"the workers are {what} different things: rank {workers.ranks[0]} has "
+                    f"{column[0]}, where rank {rank} has {theirs}. If this process trains alone, "
+                    "pass alone=True to prepare."
                 )
 
 
-def shared_graph(make: Callable[[], Graph], workers: Workers) -> Graph:
+def check_same_model(model: nn.Module, recipe: Recipe, target: Target, workers: Workers) -> None:
+    if workers.together:
+        check_same(_describe(model, recipe, target), "preparing", model, workers)
+
+
+def _describe(model: nn.Module, recipe: Recipe, target: Target) -> list[str]:
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    modules = model.named_modules()
+    return [
+        f"the target {target.name!r}",
+        *(f"the recipe's {name} {value!r}" for name, value in vars(recipe).items()),
+        *(f"the module {name!r}, a {type(m).__name__}{_settings(m)}" for name, m in modules),
+        *(
+            f"the tensor {name!r}, {t.dtype} of shape {tuple(t.shape)}"
+            for name, t in tensors
+            if not name.startswith("qatsync_")
+        ),
+    ]
+
+
+def _settings(module: nn.Module) -> str:
+    """Strides, momenta and the like. Only torch's own layers are sure to print no address."""
+    stock = type(module).__module__.startswith("torch.nn.modules.")
+    return f"({module.extra_repr()})" if stock else ""
+
+
+def _describe_plan(plan: Plan) -> list[str]:
+    return [
+        *(f"the site {site.name!r} with {site.grid}" for site in plan.sites),
+        *(f"learned scales for {clips.name!r}" for clips in plan.clips),
+    ]
+
+
+def check_same_plan(model: nn.Module, plan: Plan, workers: Workers) -> None:
+    """From here on the workers' tables are paired row by row."""
+    if workers.together:
+        check_same(_describe_plan(plan), "preparing", model, workers)
+
+
+def shared_graph(make: Callable[[], Graph], model: nn.Module, workers: Workers) -> Graph:
     """The union of all workers' graphs. If one cannot make its own, all raise."""
     try:
         mine = make()
-    except ValueError as error:
-        workers.gather(str(error))
+    except Exception as error:
+        workers.gather(str(error), _device(model))
         raise
     graph = Graph()
-    results: list[Graph | str] = workers.gather(mine)
-    for rank, result in enumerate(results):
+    results: list[Graph | str] = workers.gather(mine, _device(model))
+    for index, result in enumerate(results):
         if isinstance(result, str):
-            raise ValueError(f"prepare failed on rank {rank}: {result}")
+            raise ValueError(f"prepare failed on rank {workers.ranks[index]}: {result}")
         graph.merge(result)
     return graph
+
+
+def _device(model: nn.Module) -> torch.device | None:
+    return next((parameter.device for parameter in model.parameters()), None)
+
+
+def begin(root: Root) -> None:
+    """Called at the end of ``prepare``, which has left all workers that it knew of in one state."""
+    state = root._qatsync
+    norms = [module for module in root.modules() if isinstance(module, private.BatchNorm)]
+    state.workers.channels = max((norm.num_features for norm in norms), default=0)
+    state.workers.values = root.qatsync_ranges.numel()
+    root._qatsync_met = state.workers.together
+
+
+def meet_once(root: Root) -> None:
+    """For a model that was prepared before ``torch.distributed`` was initialised."""
+    if not root._qatsync_met and root._qatsync.workers.together:
+        meet(root)
+
+
+@torch.no_grad()
+def meet(root: Root) -> None:
+    """Check that the workers' models match, and give them the same ranges and statistics."""
+    state = root._qatsync
+    plan, workers = state.plan, state.workers
+    facts = [
+        *_describe(root, plan.recipe, plan.target),
+        *_describe_plan(plan),
+        f"{'frozen' if state.frozen_ranges else 'moving'} ranges",
+        f"{'frozen' if state.frozen_batch_norm else 'live'} batch norm",
+    ]
+    check_same(facts, "training", root, workers)
+    _merge_ranges(root, workers)
+    # Statistics and learned scales go with the weights, which DDP takes from its first worker.
+    copy_from_leader(synced_buffers(root), True, workers)
+    root._qatsync_met = True
+
+
+def _merge_ranges(root: Root, workers: Workers) -> None:
+    """Each site covers the ranges of the workers that have committed it most often."""
+    table, updates = root.qatsync_ranges, root.qatsync_updates
+    most = workers.max_(updates.clone())
+    counts = (updates == most) & (table != 0).any(dim=1)
+    signs = table.new_tensor([-1, 1])
+    widest = workers.max_(torch.where(counts[:, None], table * signs, ranges.NOTHING))
+    table.copy_(torch.where(widest > ranges.NOTHING, widest * signs, 0))
+    updates.copy_(most)
+
+
+def synced_buffers(root: Root) -> list[Tensor]:
+    """The buffers that qatsync keeps equal on all workers."""
+    own = [t for name, t in root.named_buffers(recurse=False) if name.startswith("qatsync_")]
+    norms = [m for m in root.modules() if isinstance(m, private.BatchNorm)]
+    stock = ("running_mean", "running_var", "num_batches_tracked")
+    return own + [t for m in norms for name in stock if (t := getattr(m, name, None)) is not None]
+
+
+@torch.no_grad()
+def copy_from_leader(tensors: list[Tensor], leads: bool, workers: Workers) -> None:
+    """Give all workers the values of the first worker that ``leads``."""
+    device = tensors[0].device
+    leader = workers.gather(leads, device).index(True)
+    flat = torch.cat([t.flatten().to(device, torch.float64) for t in tensors])
+    if leader != workers.index:
+        flat.zero_()
+    for tensor, values in zip(
+        tensors, workers.sum_(flat).split([t.numel() for t in tensors]), strict=True
+    ):
+        tensor.copy_(values.view(tensor.shape))

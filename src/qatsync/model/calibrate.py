@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._torch_private import tree_leaves
+from qatsync.model import agreement
 from qatsync.model.arithmetic import Watching, clip_of
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Site, Step
@@ -75,6 +76,8 @@ def calibrate(
         with modes_kept(model), torch.no_grad():
             model.eval()
             yield
+        for root in found:
+            _check_workers_agree(root, method, percentile)
         results = [_chosen_ranges(root, method, percentile) for root in found]
         for root in found:
             _take_clips(root)
@@ -101,6 +104,12 @@ def _collecting(root: Root, with_counts: bool) -> Iterator[None]:
     finally:
         root._merge_rules = rules
         del root._qatsync_seen, root._qatsync_counts, root._qatsync_best_clips
+
+
+def _check_workers_agree(root: Root, method: str, percentile: float) -> None:
+    agreement.meet_once(root)
+    facts = [f"the method {method!r}", f"the percentile {float(percentile)}"]
+    agreement.check_same(facts, "calibrating", root, root._qatsync.workers)
 
 
 def _take_clips(root: Root) -> None:

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from qatsync.model import agreement, ddp
 from qatsync.model.notices import warn_once
 from qatsync.model.state import Root, follow_ranges, roots
+from qatsync.parallel import batch_norm, messages
 from qatsync.quant import learned, ranges
 
 # In order of creation, so that all workers commit their models in the same order.
@@ -36,28 +38,66 @@ def update_ranges(model: nn.Module) -> None:
 @torch.no_grad()
 def _commit(root: Root, overflowed: Tensor | None = None) -> None:
     state = root._qatsync
-    follow_ranges(root)
-    if hasattr(root, "qatsync_nudges"):
-        _take_nudges(root)
-    if state.frozen_ranges or not state.plan.sites:
+    relay = state.workers.relay
+    if state.frozen_ranges or (relay is not None and relay.standing_by):
+        _drop_nudges(root)
         return
-    pending = state.workers.max_(root._qatsync_pending)
+    follow_ranges(root)
+    pending, nudges = _from_all_workers(root)
+    if nudges is not None:
+        _take_nudges(root, nudges)
+    if not state.plan.sites:
+        return
     new, seen = ranges.spans(pending, root._qatsync_limits)
     if overflowed is not None:
         seen &= overflowed.to(seen.device) == 0
     ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
-    pending.masked_fill_(seen[:, None], ranges.NOTHING)
+    root._qatsync_pending.masked_fill_(seen[:, None], ranges.NOTHING)
 
 
-def _take_nudges(root: Root) -> None:
-    nudges, table = root.qatsync_nudges, root.qatsync_ranges
-    if not root._qatsync.frozen_ranges:
-        whole = nudges.full_tensor() if hasattr(nudges, "full_tensor") else nudges
-        by = learned.factors(whole.to(table))
-        learned.stretch_ranges(table, by[: len(table)], root._qatsync_limits)
-        if root._qatsync.plan.clips:
-            learned.stretch_clips(root.qatsync_clips, by[len(table) :])
-    nudges.zero_()
+def _from_all_workers(root: Root) -> tuple[Tensor, Tensor | None]:
+    """The observations and the nudges, in at most one collective."""
+    state, pending = root._qatsync, root._qatsync_pending
+    workers, nudges = state.workers, getattr(root, "qatsync_nudges", None)
+    mesh = getattr(nudges, "device_mesh", None)
+    if nudges is not None and mesh is not None and mesh.size() != workers.size:
+        nudges, mesh = nudges.full_tensor(), None
+    if not workers.together or (mesh is None and not state.plan.sites):
+        return pending, nudges if nudges is None or mesh is None else nudges.to_local()
+    agreement.meet_once(root)
+    values = pending.flatten()
+    if mesh is not None:
+        values = torch.cat([values, _own_shard(nudges, pending)])
+    rows = batch_norm.rows_for(pending.dtype, workers)
+    merged = messages.reduce(values, "max", "the commit of ranges", workers, rows).to(pending.dtype)
+    size = pending.numel()
+    return merged[:size].view_as(pending), nudges if mesh is None else merged[size:]
+
+
+def _own_shard(nudges: Any, like: Tensor) -> Tensor:
+    """The nudges that fully_shard keeps on this worker, and elsewhere what loses any maximum."""
+    whole = like.new_full(nudges.shape, ranges.NOTHING)
+    part, mesh = whole, nudges.device_mesh
+    for axis, placement in enumerate(nudges.placements):
+        if placement.is_shard():
+            size = -(-len(part) // mesh.size(axis))
+            part = part[size * mesh.get_local_rank(axis) :][:size]
+    part.copy_(nudges.to_local().nan_to_num(0.0))
+    return whole
+
+
+def _take_nudges(root: Root, nudges: Tensor) -> None:
+    table = root.qatsync_ranges
+    by = learned.factors(nudges.to(table))
+    learned.stretch_ranges(table, by[: len(table)], root._qatsync_limits)
+    if root._qatsync.plan.clips:
+        learned.stretch_clips(root.qatsync_clips, by[len(table) :])
+    _drop_nudges(root)
+
+
+def _drop_nudges(root: Root) -> None:
+    if (nudges := getattr(root, "qatsync_nudges", None)) is not None:
+        nudges.detach().zero_()
 
 
 def _check_nudges_are_held(root: Root, held: set[int]) -> None:
@@ -80,6 +120,7 @@ def _check_nudges_are_held(root: Root, held: set[int]) -> None:
 def watch(root: Root) -> None:
     _watched[next(_serial)] = root
     _hook_optimizers()
+    ddp.watch_wrappers()
 
 
 @functools.cache
@@ -93,14 +134,18 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     # Looked up on each step, since fully_shard and load_state_dict(assign=True) replace parameters.
     held = {id(p) for group in optimizer.param_groups for p in group["params"]}
     for root in list(_watched.values()):
-        if any(id(p) in held for p in root.parameters()) and _is_training(root):
+        if not any(id(p) in held for p in root.parameters()):
+            continue
+        if _is_training(root):
             _check_nudges_are_held(root, held)
             # GradScaler skips a plain optimizer's step, but has a fused one run and do nothing.
             _commit(root, getattr(optimizer, "found_inf", None))
+        else:
+            _drop_nudges(root)
 
 
 def _is_training(root: Root) -> bool:
-    return any(module.training for module in root.modules())
+    return root.training or any(module.training for module in root.modules())
 
 
 _STEP_CODE = Optimizer.profile_hook_step(update_ranges).__code__

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn
 
-from qatsync.model import agreement, install
+from qatsync.model import agreement, ddp, install
 from qatsync.model.arithmetic import Arithmetic
 from qatsync.model.graph import Graph
 from qatsync.model.placement import Placement
@@ -61,7 +61,7 @@ def prepare(
     workers = Workers(process_group, alone)
     agreement.check_same_model(root, chosen, runtime, workers)
     check_overrides(chosen, names)
-    graph = agreement.shared_graph(lambda: _survey_all(root, example, more_examples), workers)
+    graph = agreement.shared_graph(lambda: _survey_all(root, example, more_examples), root, workers)
     add_unreached_layers(graph, root)
     placement = Placement(graph, chosen, runtime)
     layers = list_layers(root, graph, placement)
@@ -71,10 +71,14 @@ def prepare(
             f"recurrent layer can take it. {Summary(layers)}"
         )
     plan = Plan(chosen, runtime, tuple(placement.sites), tuple(placement.clips.values()), layers)
+    agreement.check_same_plan(root, plan, workers)
+    ddp.check_wrappers(model, plan)
     placed = place_modules(graph, placement.steps, names)
     with torch.inference_mode(False):
         attach(root, State(plan, workers, Arithmetic()), placement.spans)
         install.install(root, placed)
+        agreement.begin(root)
+        ddp.adopt_wrappers(model)
     return model
 
 

@@ -87,6 +87,8 @@ def _gated(frame: "Frame", step: Step, op: Op, func: Any, args: list[Any], rest:
         return func(*args, **rest)
     given, in_place = args[0], ops.writes_to_input(op, args)
     x = _with_inputs(frame, step, op, args)[0]
+    if (y := arithmetic.fused_silu(frame, step, x, in_place and x is given)) is not None:
+        return given.copy_(y) if in_place and y is not given else y
     if in_place and x is given:
         x = x.clone()
     gate = quantized(frame, step.gate, torch.sigmoid(x))
@@ -122,7 +124,7 @@ def _live_batch_norm(frame: "Frame", args: list[Any]) -> Tensor:
         # may be running alone.
         return F.batch_norm(*args)
     like = mean if mean is not None else x if gamma is None else gamma
-    y, batch = synced.batch_norm(x, gamma, beta, eps, frame.state.workers, like)
+    y, batch = synced.batch_norm(x, gamma, beta, eps, frame.state.workers, like, frame.name)
     if mean is not None and batch is not None and not _recomputing():
         fake.move_statistics(mean, var, batch, momentum)
     return y

@@ -1,4 +1,4 @@
-"""Batch norm over the samples of all workers, on any device."""
+"""Batch norm over the samples of all workers, on any device, with one collective each way."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from qatsync.parallel import messages
 from qatsync.parallel.workers import Workers
 
 
@@ -16,32 +17,30 @@ def batch_norm(
     eps: float,
     workers: Workers,
     like: Tensor,
+    name: str = "",
 ) -> tuple[Tensor, Tensor | None]:
     """Normalise by the statistics of the whole batch.
 
-    Also returns those as ``(mean, unbiased variance)`` rows, unless the batch is empty. They are
-    computed in the dtype of ``like`` or a wider one.
+    Also returns those as ``(mean, unbiased variance)`` rows, in the dtype of ``like`` or a wider
+    one. If the whole batch is too small to have any, they are ``None`` or not finite.
     """
-    if workers.size > 1:
-        return _Synced.apply(x, weight, bias, eps, workers)
+    if workers.together:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        weight = None if weight is None else weight.to(wide)
+        bias = None if bias is None else bias.to(wide)
+        return _Synced.apply(x, weight, bias, eps, workers, f"the batch norm '{name}'")
     batch = like.new_zeros(2, x.shape[1])
     y = F.batch_norm(x, batch[0], batch[1], weight, bias, True, 1.0, eps)
     return y, batch if x.numel() else None
 
 
-def _per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.view(1, -1, *[1] * (x.dim() - 2))
+def rows_for(dtype: torch.dtype, workers: Workers) -> int:
+    """How many rows of moments a message has.
 
-
-def _pooled_moments(x: Tensor, workers: Workers) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and variance of each channel over all workers, in float64."""
-    sums = x.new_zeros(3, x.shape[1], dtype=torch.float64)
-    if count := x.numel() // x.shape[1]:
-        var, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
-        sums[0], sums[1], sums[2] = count, mean.double() * count, var.double() * count
-        sums[2] += mean.double().square() * count
-    total, first, second = workers.sum_(sums)
-    return total, first / total, (second / total - (first / total).square()).clamp(min=0)
+    Sums of squares in float64 have digits to spare for a narrower input with a large mean. For a
+    float64 input they have none, so each worker's moments travel in a row of their own.
+    """
+    return workers.size if dtype == torch.float64 else 1
 
 
 class _Synced(torch.autograd.Function):
@@ -53,30 +52,118 @@ class _Synced(torch.autograd.Function):
         bias: Tensor | None,
         eps: float,
         workers: Workers,
+        name: str,
     ) -> Any:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        total, mean, var = (part.to(wide.dtype) for part in _pooled_moments(wide, workers))
-        weight, bias = (p if p is None else p.to(wide.dtype) for p in (weight, bias))
-        batch = torch.stack([mean, var * total / (total - 1)])
-        ctx.save_for_backward(x, weight, mean, torch.rsqrt(var + eps), total)
-        ctx.workers = workers
+        wide = torch.promote_types(x.dtype, torch.float32)
+        x = _dense(x)
+        total, mean, squares = _pooled_moments(x, workers, f"{name} (forward)")
+        batch = torch.stack([mean, squares / (total - 1).clamp(min=0)]).to(wide)
+        total = total.clamp(min=1)
+        mean, var = mean.to(wide), (squares / total).to(wide)
+        inverse_std = torch.rsqrt(var + eps)
+        ctx.save_for_backward(x, weight, mean, inverse_std, total)
+        ctx.workers, ctx.name = workers, name
         ctx.mark_non_differentiable(batch)
-        return F.batch_norm(wide, mean, var, weight, bias, False, 0.0, eps).to(x.dtype), batch
+        if _has_kernels(x):
+            return torch.batch_norm_elemt(x, weight, bias, mean, inverse_std, eps), batch
+        factor = inverse_std if weight is None else inverse_std * weight
+        y = (x - _per_channel(mean, x)) * _per_channel(factor, x)
+        return (y if bias is None else y + _per_channel(bias, x)).to(x.dtype), batch
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{ctx.name} is synced over the workers and has no second derivative, so "
+                "create_graph=True needs frozen batch norm"
+            )
         x, weight, mean, inverse_std, total = ctx.saved_tensors
-        others = [0, *range(2, x.dim())]
-        normal = (x - _per_channel(mean, x)) * _per_channel(inverse_std, x)
-        local = torch.stack([grad.sum(others, dtype=mean.dtype), (grad * normal).sum(others)])
-        shift, slope = ctx.workers.sum_(local.clone()) / total
-        factor = inverse_std if weight is None else inverse_std * weight
-        centred = grad - _per_channel(shift, x) - normal * _per_channel(slope, x)
-        _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
-        return (
-            (centred * _per_channel(factor, x)).to(x.dtype),
-            local[1] if wants_weight else None,
-            local[0] if wants_bias else None,
-            None,
-            None,
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        grad, grad_x = _dense(grad), None
+        sums = _gradient_sums(grad, x, mean, inverse_std)
+        if wants_x:
+            place, rows = f"{ctx.name} (backward)", rows_for(x.dtype, ctx.workers)
+            means = (messages.reduce(sums, "sum", place, ctx.workers, rows) / total).to(mean.dtype)
+            grad_x = _input_gradient(grad, x, mean, inverse_std, weight, means)
+        # These two are this worker's share, as DDP and FSDP expect of any parameter's gradient.
+        grad_weight = sums[1] * inverse_std if wants_weight else None
+        return grad_x, grad_weight, sums[0].clone() if wants_bias else None, None, None, None
+
+
+def _pooled_moments(x: Tensor, workers: Workers, place: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Over all workers: the count, and each channel's mean and sum of squared deviations."""
+    channels, rows = x.shape[1], rows_for(x.dtype, workers)
+    count = x.numel() // channels
+    mean, var = _own_moments(x)
+    if rows == 1:
+        sums = torch.cat([mean.new_ones(1), mean, torch.addcmul(var, mean, mean)]) * count
+        sums = messages.reduce(sums, "sum", place, workers)
+        total, first, second = sums.split([1, channels, channels])
+        mean = first / total.clamp(min=1)
+        return total, mean, torch.addcmul(second, first, mean, value=-1).clamp(min=0)
+    table = mean.new_zeros(rows, 1 + 2 * channels)
+    table[workers.index] = torch.cat([mean.new_ones(1) * count, mean, var])
+    table = messages.reduce(table, "sum", place, workers, rows)
+    counts, means, variances = table.split([1, channels, channels], dim=1)
+    total = counts.sum(0)
+    mean = (counts * means).sum(0) / total.clamp(min=1)
+    return total, mean, (counts * (variances + (means - mean).square())).sum(0)
+
+
+def _own_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and biased variance, as float64."""
+    if x.numel() == 0:
+        zeros = x.new_zeros(x.shape[1], dtype=torch.float64)
+        return zeros, zeros
+    if _has_kernels(x):
+        mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
+    else:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        var, mean = torch.var_mean(wide, _other_axes(x), correction=0)
+    return mean.double(), var.double()
+
+
+def _gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
+    """Each channel's sum of ``grad``, and of ``grad * (x - mean)``."""
+    if _has_kernels(x):
+        sums = torch.batch_norm_backward_reduce(
+            grad, x, mean, inverse_std, None, True, False, False
         )
+        return torch.stack(sums[:2])
+    axes, centred = _other_axes(x), x - _per_channel(mean, x)
+    return torch.stack([grad.sum(axes, dtype=mean.dtype), (grad * centred).sum(axes)])
+
+
+def _input_gradient(
+    grad: Tensor, x: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None, means: Tensor
+) -> Tensor:
+    if _has_kernels(x):
+        # The kernel divides the sums by an int32 count, which a large job would overflow.
+        one = x.new_ones(1, dtype=torch.int32)
+        return torch.batch_norm_backward_elemt(
+            grad, x, mean, inverse_std, weight, means[0], means[1], one
+        )
+    factor = inverse_std if weight is None else inverse_std * weight
+    along = (x - _per_channel(mean, x)) * _per_channel(means[1] * inverse_std.square(), x)
+    return ((grad - _per_channel(means[0], x) - along) * _per_channel(factor, x)).to(x.dtype)
+
+
+def _has_kernels(x: Tensor) -> bool:
+    """Whether to use the kernels of torch's SyncBatchNorm. A compiler fuses the plain form."""
+    return x.is_cuda and not torch.compiler.is_compiling() and x.numel() > 0
+
+
+def _dense(x: Tensor) -> Tensor:
+    if not _has_kernels(x):
+        return x
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    layout = formats.get(x.dim(), torch.contiguous_format)
+    return x if x.is_contiguous(memory_format=layout) else x.contiguous()
+
+
+def _other_axes(x: Tensor) -> list[int]:
+    return [0, *range(2, x.dim())]
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(1, -1, *[1] * (x.dim() - 2))
