@@ -106,3 +106,25 @@ def test_more_elements_than_int32_counts(device, by_reference):
     assert_same(y[-5000:], expected[0])
     assert_same(grad[-5000:] != 0, expected[1] != 0)
     assert_same(pending[0], expected[2][1])
+
+
+@pytest.mark.parametrize("clamp", [None, (0.0, 6.0)])
+def test_gradient_of_a_learned_range(device, dtype, by_reference, clamp):
+    data, grad = torch.randn(2, 9001).to(device, dtype) * 4
+
+    def gradients():
+        x, nudge = data.clone().requires_grad_(), torch.zeros((), device=device, requires_grad=True)
+        ranges = torch.tensor([[-1.0, 3.0]], device=device)
+        y = fake.activation(x.clone(), ranges, None, 0, Grid(0, 15), clamp, True, nudge)
+        return torch.autograd.grad(y, [x, nudge], grad)
+
+    torch.testing.assert_close(gradients(), by_reference(gradients), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.cuda
+def test_near_ties_round_as_the_reference_does(device, by_reference):
+    for high in (torch.rand(200) * 10 ** torch.linspace(-6, 6, 200)).tolist():
+        ties = (torch.arange(65535, device=device) + 0.5) * (torch.tensor(high) / 65535).item()
+        data = torch.cat([ties.nextafter(0 * ties), ties, ties.nextafter(2 * ties)])
+        args = data, torch.tensor([[0.0, high]], device=device), None, 0, Grid(0, 65535)
+        assert torch.equal(fake.activation(*args), by_reference(fake.activation, *args))

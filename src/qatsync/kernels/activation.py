@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qatsync.kernels import rounding
 from qatsync.kernels.launch import launch
-from qatsync.kernels.rounding import INFINITY, SMALLEST_SCALE, divide, round_half_even
+from qatsync.kernels.layout import in_order, is_dense
 
 _BYTES = 512  # of the bit mask, for each program; eight elements each
 # The ranges, the pending observations, the row in both, and the kernel's constants.
@@ -22,13 +23,6 @@ def _tile(size: int, BYTES: tl.constexpr) -> tl.tensor:
     byte = tl.program_id(0).to(tl.int64) * BYTES + tl.arange(0, BYTES)
     element = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
     return byte, byte * 8 < size, element, element < size
-
-
-@triton.jit
-def _raise_to(pointer: tl.tensor, value: tl.tensor) -> None:
-    # Few programs hold a new extreme, and a load costs far less than a contended atomic.
-    if value > tl.load(pointer):
-        tl.atomic_max(pointer, value + 0.0, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["row"])
@@ -48,7 +42,7 @@ def _forward(
     BYTES: tl.constexpr,
 ) -> None:
     byte, byte_exists, element, exists = _tile(size, BYTES)
-    x = tl.load(x_ptr + element, exists, other=0.0).to(tl.float32)
+    x = tl.load(x_ptr + element, exists, other=rounding.NAN).to(tl.float32)
     unclamped = exists
     if FLOOR is not None:
         unclamped &= ~(x <= FLOOR)
@@ -56,22 +50,9 @@ def _forward(
     if CEILING is not None:
         unclamped &= ~(x >= CEILING)
         x = tl.where(x >= CEILING, CEILING, x)
-    finite = tl.abs(x) < INFINITY
-
-    low = tl.minimum(tl.load(ranges_ptr + 2 * row), 0.0)
-    high = tl.maximum(tl.load(ranges_ptr + 2 * row + 1), 0.0)
-    width = tl.maximum(-low, high) if QMIN < 0 else high - low
-    scale = divide(width, QMAX * 1.0)
-    usable = (scale >= SMALLEST_SCALE) & (scale < INFINITY)
-    scale = tl.where(usable, scale, 1.0)
-    zero_point = 0.0 if QMIN < 0 else round_half_even(divide(-low, scale))
-
-    steps = round_half_even(divide(x, scale))
-    kept = tl.minimum(tl.maximum(steps, QMIN - zero_point), QMAX - zero_point)
-    quantized = tl.abs(x) < tl.where(usable, INFINITY, 0.0)
-    y = tl.where(quantized, kept * scale, x).to(y_ptr.dtype.element_ty)
+    y, inside = rounding.fake_quantize(x, ranges_ptr + 2 * row, QMIN, QMAX)
+    y = y.to(y_ptr.dtype.element_ty)
     tl.store(y_ptr + element, y, exists)
-    inside = (kept == steps) | ~quantized
     if slope_ptr is not None:
         tl.store(slope_ptr + element, y.to(tl.float32) - tl.where(inside, x, 0.0), exists)
     if bits_ptr is not None:
@@ -79,8 +60,7 @@ def _forward(
         packed = tl.sum(passes << tl.arange(0, 8)[None, :], axis=1)
         tl.store(bits_ptr + byte, packed.to(tl.uint8), byte_exists)
     if pending_ptr is not None:
-        _raise_to(pending_ptr + 2 * row, tl.max(tl.where(finite & exists, -x, -INFINITY)))
-        _raise_to(pending_ptr + 2 * row + 1, tl.max(tl.where(finite & exists, x, -INFINITY)))
+        rounding.observe(x, pending_ptr + 2 * row)
 
 
 @triton.jit
@@ -152,15 +132,9 @@ def _masked(
     sums: Tensor | None = None,
 ) -> Tensor:
     """The gradient where its bit is set. ``sums`` gets each program's part of ``grad * slope``."""
-    out, size = grad.new_empty_strided(grad.shape, strides), grad.numel()
-    if grad.stride() != strides and not _same_order(grad, strides):
-        grad = out.copy_(grad)  # the bits are in the input's memory order
+    (grad, out), size = in_order(grad, strides), grad.numel()
     launch(_backward, _programs(size), (grad, out, bits, slope, sums, size), (_BYTES,))
     return out
-
-
-def _same_order(x: Tensor, strides: tuple[int, ...]) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides, strict=True))
 
 
 class _Masked(torch.autograd.Function):
@@ -177,13 +151,6 @@ class _Masked(torch.autograd.Function):
         return _Masked.apply(grad, ctx.saved_tensors[0], ctx.strides), None, None
 
 
-def _is_dense(x: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in whatever order."""
-    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
-        return True
-    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
-
-
 def fake_quantize(
     x: Tensor,
     ranges: Tensor,
@@ -197,7 +164,7 @@ def fake_quantize(
     gain: float,
 ) -> Tensor:
     """See ``quant.fake.activation``. The result has the memory layout of ``x``."""
-    if not _is_dense(x):
+    if not is_dense(x):
         y = fake_quantize(x.clone(), ranges, pending, row, qmin, qmax, clamp, True, nudge, gain)
         return x.copy_(y) if in_place else y
     floor, ceiling = (

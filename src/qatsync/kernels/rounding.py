@@ -5,6 +5,8 @@ import triton.language as tl
 
 SMALLEST_SCALE = tl.constexpr(2.0**-126)
 INFINITY = tl.constexpr(float("inf"))
+NAN = tl.constexpr(float("nan"))
+_HAS_FMA = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -17,3 +19,50 @@ def round_half_even(x: tl.tensor) -> tl.tensor:
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Triton's ``/`` may be two units in the last place off, which would move ties."""
     return tl.math.div_rn(x, y)
+
+
+@triton.jit
+def _divide_all(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """``divide`` by one number, in three instructions: multiply, then correct by the remainder."""
+    if _HAS_FMA:
+        inverse = divide(1.0, scale)
+        guess = x * inverse
+        quotient = tl.fma(tl.fma(-guess, scale, x), inverse, guess)
+    else:
+        quotient = divide(x, scale)
+    return quotient
+
+
+@triton.jit
+def fake_quantize(
+    x: tl.tensor, span_ptr: tl.tensor, QMIN: tl.constexpr, QMAX: tl.constexpr
+) -> tl.tensor:
+    """The rounded values, and where the gradient passes. See ``quant.reference.fake_quantize``."""
+    low, high = tl.minimum(tl.load(span_ptr), 0.0), tl.maximum(tl.load(span_ptr + 1), 0.0)
+    width = tl.maximum(-low, high) if QMIN < 0 else high - low
+    scale = divide(width, QMAX * 1.0)
+    limit = tl.where(scale >= SMALLEST_SCALE, tl.where(scale < INFINITY, INFINITY, 0.0), 0.0)
+    scale = tl.where(limit > 0, scale, 1.0)
+    zero_point = 0.0 if QMIN < 0 else round_half_even(divide(-low, scale))
+    first, last = QMIN - zero_point, QMAX - zero_point
+
+    near = tl.minimum(tl.maximum(x, (first - 1) * scale), (last + 1) * scale)  # cannot overflow
+    steps = round_half_even(_divide_all(near, scale))
+    kept = tl.minimum(tl.maximum(steps, first), last)
+    quantized = tl.abs(x) < limit
+    return tl.where(quantized, kept * scale, x), (kept == steps) | ~quantized
+
+
+@triton.jit
+def _raise_to(pointer: tl.tensor, value: tl.tensor) -> None:
+    # Few programs hold a new extreme, and a load costs far less than a contended atomic.
+    if value > tl.load(pointer):
+        tl.atomic_max(pointer, value + 0.0, sem="relaxed")
+
+
+@triton.jit
+def observe(x: tl.tensor, pending_ptr: tl.tensor) -> None:
+    """Raise a ``(-min, max)`` pair by the finite values. Load padding as NaN to leave it out."""
+    finite = tl.abs(x) < INFINITY
+    _raise_to(pending_ptr, tl.max(tl.where(finite, -x, -INFINITY)))
+    _raise_to(pending_ptr + 1, tl.max(tl.where(finite, x, -INFINITY)))

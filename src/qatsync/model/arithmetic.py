@@ -36,12 +36,27 @@ class Arithmetic:
         if site.grid.dynamic_dims:
             return fake.dynamic_activation(x, site.grid)
         root = frame.root
-        observes = (root.training or frame.module.training) and not frame.state.frozen_ranges
-        pending = root._qatsync_pending if observes else None
+        pending = _pending(frame)
         nudge = root.qatsync_nudges[site.row].to(x.device) if site.grid.learned else None
         return fake.activation(
-            x, root.qatsync_ranges, pending, site.row, site.grid, clamp, in_place, nudge, frame.sightings
+            x,
+            root.qatsync_ranges,
+            pending,
+            site.row,
+            site.grid,
+            clamp,
+            in_place,
+            nudge,
+            frame.sightings,
         )
+
+    def fused_silu(self, frame: "Frame", step: Step, x: Tensor, in_place: bool) -> Tensor | None:
+        """A shortcut for the gate and the output of a SiLU, which only training itself takes."""
+        gate, output = step.gate, step.output
+        if type(self) is not Arithmetic or gate is None or output is None or gate.grid.learned:
+            return None
+        ranges, rows = frame.root.qatsync_ranges, (gate.row, output.row)
+        return fake.fused_silu(x, ranges, _pending(frame), rows, gate.grid, in_place)
 
     def parameters(
         self, frame: "Frame", step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
@@ -49,6 +64,13 @@ class Arithmetic:
         """The weight and bias to compute with. A recurrent op asks once for each of its weights."""
         assert step.weight is not None
         return fake.layer_parameters(weight, bias, step.weight, norm, clip_of(frame, step, weight))
+
+
+def _pending(frame: "Frame") -> Tensor | None:
+    """Where to record what a site sees, if it observes."""
+    root = frame.root
+    observes = (root.training or frame.module.training) and not frame.state.frozen_ranges
+    return root._qatsync_pending if observes else None
 
 
 def clip_of(frame: "Frame", step: Step, weight: Tensor) -> Clip | None:

@@ -34,6 +34,10 @@ def _kernels_take(x: Tensor) -> bool:
     )
 
 
+def _fits(ranges: Tensor, x: Tensor) -> bool:
+    return ranges.dtype == torch.float32 and ranges.device == x.device
+
+
 def activation(
     x: Tensor,
     ranges: Tensor,
@@ -46,7 +50,7 @@ def activation(
     sightings: Sightings | None = None,
 ) -> Tensor:
     """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
-    if _kernels_take(x) and ranges.dtype == torch.float32 and ranges.device == x.device:
+    if _kernels_take(x) and _fits(ranges, x):
         return _kernel("activation").fake_quantize(
             x, ranges, pending, row, grid.qmin, grid.qmax, clamp, in_place, nudge, 1 / GAIN
         )
@@ -56,6 +60,20 @@ def activation(
         observe(clamped(x.detach(), clamp), pending, row)
     y = reference.fake_quantize(x, ranges[row].to(x.device), grid, nudge, clamp)
     return x.copy_(y) if in_place else y
+
+
+def fused_silu(
+    x: Tensor,
+    ranges: Tensor,
+    pending: Tensor | None,
+    rows: tuple[int, int],
+    grid: Grid,
+    in_place: bool,
+) -> Tensor | None:
+    """``x * sigmoid(x)`` with the gate and the product quantized, if one kernel can do it all."""
+    if not (_kernels_take(x) and _fits(ranges, x) and _kernel("layout").is_dense(x)):
+        return None
+    return _kernel("gated").silu(x, (ranges, pending, *rows, grid.qmin, grid.qmax), in_place)
 
 
 def dynamic_activation(x: Tensor, grid: Grid) -> Tensor:

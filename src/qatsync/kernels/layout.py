@@ -1,0 +1,21 @@
+"""Elementwise kernels walk memory in order, whatever the order of the axes."""
+
+import torch
+from torch import Tensor
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, in whatever order."""
+    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+        return True
+    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
+
+
+def in_order(grad: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """A gradient in the memory order of its forward's input, and room for the result."""
+    out = grad.new_empty_strided(grad.shape, strides)
+    if grad.stride() == strides or all(
+        n == 1 or a == b for n, a, b in zip(grad.shape, grad.stride(), strides, strict=True)
+    ):
+        return grad, out
+    return out.copy_(grad), out

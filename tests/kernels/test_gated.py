@@ -1,0 +1,48 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
+
+
+def block(device, dtype, in_place):
+    """The first layer passes its input on, so that both routes give the SiLU the same values."""
+    model = nn.Sequential(nn.Conv2d(5, 5, 1, groups=5), nn.SiLU(in_place), nn.Conv2d(5, 2, 1))
+    nn.init.ones_(model[0].weight)
+    x = (3 * torch.randn(3, 5, 13, 17)).to(device, dtype, memory_format=torch.channels_last)
+    return qatsync.prepare(model.to(device, dtype), 0.6 * x), x
+
+
+def run(model, x):
+    seen, x = [], x.clone().requires_grad_()
+    model[1].register_forward_hook(lambda _, args, output: seen.append((args[0], output)))
+    model(x).sum().backward()
+    qatsync.update_ranges(model)
+    return *seen[0], x.grad, model.qatsync_ranges
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_matches_the_reference(device, dtype, by_reference, in_place):
+    model, x = block(device, dtype, in_place)
+    _, *expected = by_reference(run, copy.deepcopy(model), x)
+    given, y, grad, ranges = run(model, x)
+    assert "Gated" in y.grad_fn.name()
+    assert (y is given) == in_place
+    assert y.stride() == x.stride()
+    # Two sigmoids may differ in the last place, and so now and then by a code.
+    assert (y != expected[0]).float().mean() < 0.01
+    assert ((grad - expected[1]).abs() > 0.02 * expected[1].abs().max()).float().mean() < 0.01
+    assert 0 < (grad == 0).float().mean() < 0.5
+    torch.testing.assert_close(ranges, expected[2], rtol=0.01, atol=1e-4)
+
+
+def test_a_commit_between_forward_and_backward_changes_no_gradient(device):
+    model, x = block(device, torch.float32, True)
+    expected = run(copy.deepcopy(model), x)[2]
+    loss = model(x.requires_grad_()).sum()
+    model.qatsync_ranges.mul_(0.1)
+    assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
