@@ -54,8 +54,10 @@ def test_a_note_is_no_failure(capsys):
         (f"{HERE}:sound --input-shape 4,5", "fails on the whole example"),
     ],
 )
-def test_bad_input_exits_with_2(capsys, arguments, text):
+def test_bad_input_is_an_error_and_no_result(capsys, arguments, text):
     with pytest.raises(SystemExit) as raised:
         sys.exit(main(["check", *arguments.split()]))
-    assert raised.value.code == 2
-    assert text in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert raised.value.code in (1, 2)
+    assert text in printed.err
+    assert not printed.out

@@ -244,6 +244,43 @@ def test_a_write_into_a_shared_object_is_reported():
         qatsync.DataParallel(model, CPUS)(torch.ones(3))
 
 
+FEATURES = {}
+
+
+class Recorder:
+    def record(self, module, args, output):
+        self.output = output
+
+
+def into(store):
+    return lambda module, args, output: store.update(output=output)
+
+
+@pytest.mark.parametrize(
+    ("hook", "name"),
+    [
+        (lambda module, args, output: FEATURES.update(output=output), "FEATURES"),
+        (into({}), "store"),
+        (Recorder().record, "self"),
+    ],
+)
+def test_a_hook_that_keeps_one_chunk_is_reported(hook, name):
+    model = nn.Sequential(nn.Linear(2, 2))
+    model[0].register_forward_hook(hook)
+    with warns_once(f"{name} of a hook on 0"):
+        qatsync.DataParallel(model, CPUS)(torch.randn(3, 2))
+
+
+def test_what_a_hook_keeps_in_the_model_is_merged(devices):
+    model = Net(lambda self, x: self.a(x), a=nn.Linear(2, 2), features={})
+    model.a.register_forward_hook(into(model.features))
+    model.a.register_forward_hook(lambda module, args, output: setattr(module, "last", output))
+    wrapper = qatsync.DataParallel(model.to(devices[0]), devices)
+    for rows in (3, 6, 2):
+        output = wrapper(torch.randn(rows, 2))
+        close([model.features["output"], model.a.last], [output, output])
+
+
 def test_instance_norm_statistics(devices):
     wrapper, reference = pair(nn.InstanceNorm1d(3, track_running_stats=True), devices)
     for rows in (3, 4):

@@ -84,7 +84,7 @@ def differing(whole: Run, chunks: Sequence[Run]) -> list[Path]:
     found = []
     for path, tensor, parts in _output_matches(whole, chunks):
         axes = _row_axes(tensor, parts, rows) or _batch_axes(tensor, parts)
-        if axes and all(_differ(tensor, parts, axis) for axis in axes):
+        if len(axes) == 1 and _differ(tensor, parts, axes[0]):  # misplaced_axes reports pairs
             found.append(path)
     return found
 

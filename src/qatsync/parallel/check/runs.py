@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from qatsync._torch_private import BatchNorm
 from qatsync.parallel.check.clone import clone
 from qatsync.parallel.check.snapshot import Snapshot, snapshot
-from qatsync.parallel.check.steady import Statistics, Steady, without_inner_dropout
+from qatsync.parallel.check.steady import Statistics, Steady, steady_layers
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.call import Call
 from qatsync.parallel.data_parallel.split import Layout, Share
@@ -75,7 +75,7 @@ class Experiment:
         self, rows: Sequence[int], whole: Run | None = None, seed: int = 0, times: int = 1
     ) -> Run:
         model = self.copy()
-        without_inner_dropout(model)
+        steady_layers(model)
         run = Run(rows, model, snapshot(model))
         for name, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, run, name), with_kwargs=True)

@@ -1,7 +1,7 @@
 """Findings about buffers, attributes and parameters."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import torch
@@ -56,14 +56,15 @@ def shapeless(model: nn.Module, after: nn.Module | None) -> Iterator[Finding]:
             )
 
 
-def written(whole: Run, chunks: Sequence[Run], run_twice: Callable[[], Run]) -> Iterator[Finding]:
-    rules, twice = Rules(dict(whole.model.named_modules()), {}), cache(run_twice)
+def written(experiment: Experiment, whole: Run, chunks: Sequence[Run]) -> Iterator[Finding]:
+    model, twice = experiment.model, cache(lambda: experiment.run_whole(times=2))
+    rules = Rules(dict(whole.model.named_modules()), {})
+    lazy = {name for name, _, _, t in _state(model) if t is not None and nn.parameter.is_lazy(t)}
     for (name, key), value in whole.after.items():
         path, before = f"{name}.{key}".removeprefix("."), whole.before.get((name, key))
         new = replaced(before, value)
         unchanged = not new and same_contents(before, value)
-        was_lazy = before is not None and any(map(nn.parameter.is_lazy, before.objects))
-        if unchanged or was_lazy or path in rules.declared or rules.of(path) in ("first", "mean"):
+        if unchanged or name in lazy or path in rules.declared or rules.of(path) in ("first", "mean"):
             continue
         by_rows = not all(same_contents(value, run.after.get((name, key))) for run in chunks)
         # torch's replicas are thrown away, but the first one shares the original's tensors.

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qatsync.parallel.data_parallel.rules import inherits
+
 _DROPOUTS = {
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
     *(torch.dropout, torch.feature_dropout, torch.alpha_dropout),
@@ -22,11 +24,13 @@ _DRAWS = {
 Statistics = list[tuple[Tensor, Tensor]]
 
 
-def without_inner_dropout(model: nn.Module) -> None:
-    """These layers draw inside one operation."""
+def steady_layers(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):
-            module.dropout = 0.0
+            module.dropout = 0.0  # they draw inside one operation
+        elif inherits(type(module), "FakeQuantizeBase"):
+            # It rounds by the range of the rows it sees. That is reported as a written buffer.
+            module.get_buffer("fake_quant_enabled").zero_()
 
 
 class Steady(TorchFunctionMode):

@@ -73,7 +73,7 @@ def _run(experiment: Experiment, workers: int, dim: int) -> Iterator[Finding]:
     else:
         yield from outputs.leaks(experiment, whole, chunks)
         yield from outputs.misplaced_axes(whole, chunks, dim)
-        yield from state.written(whole, chunks, lambda: experiment.run_whole(times=2))
+        yield from state.written(experiment, whole, chunks)
         yield from state.unsynced_batch_norm(experiment.model, chunks)
         yield from equal_rows(experiment)
     if experiment.model.training:  # in eval mode, auxiliary heads are meant to be idle

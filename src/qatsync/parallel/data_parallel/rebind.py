@@ -1,9 +1,11 @@
 """Copying a module's attributes so that they refer to a replica instead of the original."""
 
 import copy
+import inspect
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from operator import is_
 from types import CellType, FunctionType, MethodType
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qatsync._torch_private import MODULE_TABLES
+from qatsync._torch_private import MODULE_TABLES, forward_hook_tables
 from qatsync.parallel.data_parallel.trees import ATOMS, is_record
 
 CONTAINERS = (dict, list, set, deque)
@@ -53,6 +55,10 @@ class Rebinder:
         target.clear()
         target.update(source)
         self.pairs.append(Pair(source, target, prefix, name))
+        for table in forward_hook_tables(module):
+            for hook in table.values():
+                stores = {f"{k} of a hook on {name or 'the model'}": v for k, v in _stores(hook)}
+                self.shared |= {k: v for k, v in stores.items() if id(v) not in self._owned}
         for key, value in source.items():
             if type(value) not in ATOMS:
                 # Parameters, buffers and children go by the names of attributes.
@@ -149,6 +155,21 @@ class Rebinder:
         self.made[id(value)] = result
         self.origin[id(result)] = value
         return result
+
+
+def _stores(hook: Any) -> Iterator[tuple[str, Any]]:
+    """The dicts and objects outside the model in which a hook may keep what it sees."""
+    named: dict[str, Any] = {}
+    if isinstance(hook, partial):
+        named = {f"argument {i}": value for i, value in enumerate(hook.args)} | hook.keywords
+        hook = hook.func
+    if isinstance(hook, MethodType):
+        named["self"] = hook.__self__
+    if isinstance(hook, (FunctionType, MethodType)):
+        with suppress(TypeError, ValueError):  # a cell is still empty
+            scope = inspect.getclosurevars(hook)
+            named |= {**scope.globals, **scope.nonlocals}
+    return ((k, v) for k, v in named.items() if isinstance(v, dict) or is_record(v))
 
 
 def _is_module_list(value: Any) -> bool:
