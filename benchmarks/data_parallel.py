@@ -118,7 +118,7 @@ def steps(model, inputs, devices, repeats):
     }
     if devices[0] != "cpu":
         wrappers["torch"] = nn.DataParallel(model, devices)
-    # One at a time: torch's wrapper gives an LSTM new memory, which the others would have to follow.
+    # One at a time: torch's wrapper may move an LSTM's weights, which ours would then follow.
     return {
         name: medians({name: step_of(wrapper)}, repeats)[name] for name, wrapper in wrappers.items()
     }

@@ -38,6 +38,13 @@ def test_a_mask_goes_whole(devices, rows):
     as_unwrapped(wrapper, reference, torch.randn(rows, 6, 8), mask)
 
 
+def test_an_error_says_how_the_arguments_were_split():
+    model, (x, mask) = Net(lambda self, x, mask: x @ mask), torch.randn(2, 6, 6)
+    with pytest.raises(RuntimeError, match=r"split .* along axis 0; in_dims overrides that"):
+        qatsync.DataParallel(model, ["cpu", "cpu"])(x, mask)
+    as_unwrapped(*pair(model, ["cpu", "cpu"], in_dims=(0, None)), x, mask)
+
+
 def test_a_whole_tensor_that_meets_a_batch_of_its_size():
     wrapper, reference = pair(Net(lambda self, x, table: x @ table), ["cpu", "cpu"])
     table = torch.randn(3, 7)

@@ -75,6 +75,10 @@ OUTPUTS = {
     "structseq": lambda s, x: x.max(1),
     "size": lambda s, x: (x.shape, len(x)),
     "flattened": lambda s, x: x.reshape(-1, 2),
+    "flattened time first": lambda s, x: x.t().reshape(-1, 1),
+    "flattened in the middle": lambda s, x: x.view(-1, 2, 2).transpose(0, 1).reshape(1, -1),
+    "two views": lambda s, x: torch.cat([x, -x]),
+    "squeezed": lambda s, x: (x[:, :1].squeeze(), x[:, None].squeeze()),
     "constant": lambda s, x: (x, torch.arange(3.0), s.linear.weight * 2, s.linear.bias),
     "per sample": lambda s, x: [row * 2 for row in x],
     "per layer": lambda s, x: [x, x * 2, x * 3],
@@ -82,7 +86,7 @@ OUTPUTS = {
 }
 
 
-@pytest.mark.parametrize("rows", [2, 5, 6, 8, 14])
+@pytest.mark.parametrize("rows", [2, 3, 6, 8, 14])
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_outputs_are_as_unwrapped(devices, name, rows):
     make = OUTPUTS[name]
@@ -90,6 +94,19 @@ def test_outputs_are_as_unwrapped(devices, name, rows):
     wrapper, reference = pair(model, devices)
     for _ in range(2):
         as_unwrapped(wrapper, reference, torch.randn(rows, 4))
+
+
+def test_the_order_of_a_flattened_axis_is_found_despite_dropout():
+    model = Net(lambda self, x: (x + 0.5 * self.drop(x * 0 + 1)).t().flatten(), drop=nn.Dropout())
+    x = 2 * torch.arange(20.0).view(5, 4)
+    assert (qatsync.DataParallel(model, CPUS)(x) // 2).equal(x.t().flatten() // 2)
+
+
+def test_an_order_that_cannot_be_found_is_reported():
+    model = Net(lambda self, x: (x + torch.rand_like(x)).flatten())
+    with warns_once("unknown order"):
+        assert qatsync.DataParallel(model, CPUS)(torch.randn(5, 4)).shape == (20,)
+    assert qatsync.DataParallel(model, CPUS, out_dims=0)(torch.randn(5, 4)).shape == (20,)
 
 
 def test_rows_selected_by_a_mask(devices):

@@ -64,7 +64,12 @@ def written(experiment: Experiment, whole: Run, chunks: Sequence[Run]) -> Iterat
         path, before = f"{name}.{key}".removeprefix("."), whole.before.get((name, key))
         new = replaced(before, value)
         unchanged = not new and same_contents(before, value)
-        if unchanged or name in lazy or path in rules.declared or rules.of(path) in ("first", "mean"):
+        if (
+            unchanged
+            or name in lazy
+            or path in rules.declared
+            or rules.of(path) in ("first", "mean")
+        ):
             continue
         by_rows = not all(same_contents(value, run.after.get((name, key))) for run in chunks)
         # torch's replicas are thrown away, but the first one shares the original's tensors.

@@ -1,6 +1,6 @@
 """Finding the batch axis of an output or attribute: the one that grows with the rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,7 +29,10 @@ class Evidence(NamedTuple):
 
     context: Any  # calls with the same context are taken to have the same axes
     is_common_size: Callable[[int], bool]
-    trial: Callable[[Path], tuple[int, Any]]  # another number of rows, and the value that gave
+    resized: Callable[[Path], tuple[int, Any]]  # another number of rows, and the value that gave
+    twins: Callable[
+        [Path], Iterable[Any]
+    ]  # values for three rows, of which the first two are equal
 
 
 class Axes:
@@ -64,7 +67,7 @@ class Axes:
         if assumed_size == size and (assumed is None or assumed in exact):
             return assumed
         if not self._obvious(values, exact, size, evidence):
-            other_rows, other = evidence.trial(path)
+            other_rows, other = evidence.resized(path)
             other_shape = shape_of(other)
             if other_shape is not None and len(other_shape) == len(first):
                 return self._prove(key, path, [*shapes, other_shape], [*rows, other_rows])

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.axes import Axes, Evidence, Unmergeable
+from qatsync.parallel.data_parallel.folded import Folded
 from qatsync.parallel.data_parallel.split import join_packed
 from qatsync.parallel.data_parallel.trees import AUTO, Path
 
@@ -55,6 +56,7 @@ class Gather:
     home: torch.device  # where the first value was computed
     device: torch.device  # where the result goes
     axes: Axes
+    folded: Folded
     evidence: Evidence
     original: Callable[[Any], Any]  # the original's object, given a replica's stand-in for it
     warn: Callable[[str, str], None]
@@ -129,6 +131,8 @@ class Gather:
         return values[0] if agree(values) else self.disagreeing(values, path)
 
     def _tensors(self, values: Sequence[Any], spec: Any, path: Path) -> Any:
+        if spec == AUTO:
+            values = self.folded.unsqueeze(path, values, self.rows, self.evidence)
         first = values[0]
         if not all(isinstance(v, Tensor) and v.dim() == first.dim() for v in values):
             raise Unmergeable(f"{trees.label(path)} is not a tensor of one rank in every replica")
@@ -142,18 +146,29 @@ class Gather:
             return combine(spec, self._together(values), self.rows)
         if isinstance(first, torch.nn.Parameter) and agree(values):
             return self.first(first)
+        return self._along_batch(values, path)
+
+    def _along_batch(self, values: Sequence[Tensor], path: Path) -> Any:
+        first = values[0]
         axis = self.axes.find(path, values, self.rows, self.evidence) if first.dim() else None
-        if axis is not None:
-            return self.cat(values, axis, path)
-        uneven = [a for a, n in enumerate(first.shape) if any(v.shape[a] != n for v in values)]
-        # Its size depends on the data, as after selecting rows with a mask. Other calls may select
-        # the same number from every chunk.
         key = self.evidence.context, path, first.dim()
-        if uneven:
-            self.axes.ragged[key] = uneven[0]
-        if key in self.axes.ragged:
+        if axis is None:
+            # Its size may depend on the data, as after selecting rows with a mask. Later calls may
+            # then select the same number from every chunk.
+            uneven = [a for a, n in enumerate(first.shape) if any(v.shape[a] != n for v in values)]
+            if uneven:
+                self.axes.ragged[key] = uneven[0]
+            elif key not in self.axes.ragged:
+                return self.without_axis(values, path)
             return self.cat(values, self.axes.ragged[key], path)
-        return self.without_axis(values, path)
+        each = first.shape[axis] // self.rows[0]
+        if key in self.axes.ragged or each < 2 or first.numel() == 0:
+            return self.cat(values, axis, path)
+        blocks = self.folded.blocks(path, axis, each, self.evidence)
+        if blocks == 1:
+            return self.cat(values, axis, path)
+        parts = [value.unflatten(axis, (blocks, -1)) for value in self._together(values)]
+        return torch.cat(parts, axis + 1).flatten(axis, axis + 1)
 
     def cat(self, values: Sequence[Tensor], axis: int, path: Path) -> Tensor:
         parts = self._together(values)

@@ -21,9 +21,7 @@ class Layouts:
         self._plain: dict[Path, Any] = {}  # how each part was split when there was no doubt
         self._working: dict[Any, list[int]] = {}
 
-    def choose(
-        self, readings: list[Reading], context: Any, works: Works
-    ) -> Layout | None:
+    def choose(self, readings: list[Reading], context: Any, works: Works) -> Layout | None:
         """None means that the call is not to be split."""
         if all(reading.rows < 2 for reading in readings):
             return None

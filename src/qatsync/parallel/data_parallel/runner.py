@@ -14,6 +14,7 @@ from qatsync._torch_private import in_functorch_transform
 from qatsync.parallel.data_parallel import inputs, trees
 from qatsync.parallel.data_parallel.axes import Axes, Evidence, Unmergeable
 from qatsync.parallel.data_parallel.call import Call, Signature
+from qatsync.parallel.data_parallel.folded import Folded
 from qatsync.parallel.data_parallel.gather import Gather, GatherOutput
 from qatsync.parallel.data_parallel.layouts import Layouts
 from qatsync.parallel.data_parallel.meeting import Meeting
@@ -67,6 +68,7 @@ class Runner:
         self.workers = Workers()
         self.layouts = Layouts(self.warn)
         self.axes = Axes(dim, self.warn)
+        self.folded = Folded(self.warn)
         self.per_sample: dict[str, int] = {}  # attributes that were joined, and along which axis
         self._signature: tuple[nn.Module, Signature] | None = None
         self._calls: Counter[bool] = Counter()
@@ -125,9 +127,10 @@ class Runner:
         evidence = Evidence(
             call.context,
             lambda size: size in self.replicas.sizes or size in call.other_sizes(layout),
-            partial(trial.value, layout, rows[0]),
+            partial(trial.resized, layout, rows[0]),
+            partial(trial.twins, layout),
         )
-        common = self.axes, evidence, original, self.warn
+        common = self.axes, self.folded, evidence, original, self.warn
         state = Gather(rows, home, home, *common, joined={})
         writes = Writes(self.replicas, visits, state)
         writes.collect(thorough)

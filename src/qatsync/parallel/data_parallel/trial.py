@@ -27,7 +27,7 @@ class Trial:
 
     def __init__(self, replicas: Replicas, call: Call, per_sample: Mapping[str, int]) -> None:
         self._replicas, self._call, self._per_sample = replicas, call, per_sample
-        self._results: dict[bool, dict[str, Any] | None] = {}
+        self._results: dict[Any, dict[str, Any] | None] = {}
 
     def works(self, layout: Layout, size: int | None) -> bool:
         """On the CPU, since one index out of range ends a process's use of its GPU."""
@@ -36,31 +36,45 @@ class Trial:
         with torch.set_grad_enabled(torch.is_grad_enabled() and size is None):
             return any(self._run(layout, share, hooks) for hooks in self._hook_choices())
 
-    def value(self, layout: Layout, chunk: int, path: Path) -> tuple[int, Any]:
+    def resized(self, layout: Layout, chunk: int, path: Path) -> tuple[int, Any]:
         """A number of rows other than the chunk's, and an output or attribute for that many."""
         rows = self._call.trial_rows(layout, avoid=chunk)
+        return len(rows), self._value(layout, tuple(rows), path)
+
+    def twins(self, layout: Layout, path: Path) -> Iterator[Any]:
+        """The value when the first of three rows comes twice, and the same without dropout."""
+        for evaluating in (False, True):
+            yield self._value(layout, (0, 0, layout.rows - 1), path, evaluating)
+
+    def _value(
+        self, layout: Layout, rows: tuple[int, ...], path: Path, evaluating: bool = False
+    ) -> Any:
+        share = Share(rows, layout.rows, self._replicas.devices[0])
         for hooks in self._hook_choices():
-            if hooks not in self._results:
-                share = Share(rows, layout.rows, self._replicas.devices[0])
-                self._results[hooks] = self._run(layout, share, hooks)
-            found: Any = self._results[hooks]
+            if (run := (rows, hooks, evaluating)) not in self._results:
+                self._results[run] = self._run(layout, share, hooks, evaluating)
+            found: Any = self._results[run]
             for key in path:
                 found = (trees.children(found) or {}).get(key)
             if found is not None:
-                return len(rows), found
-        return len(rows), None
+                return found
+        return None
 
     def _hook_choices(self) -> tuple[bool, ...]:
         """The user's hooks may keep what they see, so they run only if it fails without them."""
         tables = [t for m in self._replicas.modules.values() for t in forward_hook_tables(m)]
         return (False, True) if any(tables) else (True,)
 
-    def _run(self, layout: Layout, share: Share, hooks: bool) -> dict[str, Any] | None:
+    def _run(
+        self, layout: Layout, share: Share, hooks: bool, evaluating: bool = False
+    ) -> dict[str, Any] | None:
         replicas, home = self._replicas, share.device
         mirror = Mirror([*replicas.parameters.tensors, *replicas.buffers.tensors], [home])
         mirror.refresh()
         replica = Replica(replicas.modules, zip(mirror.tensors, mirror.copies[0], strict=True))
         visit = Visit(replicas, replica, replicas.modules, share, self._per_sample)
+        for module in replica.modules.values() if evaluating else ():
+            module.training = False
         for module in () if hooks else replica.modules.values():
             for table in forward_hook_tables(module):
                 for key in [key for key, hook in table.items() if not _is_torchs(hook)]:

@@ -29,7 +29,7 @@ class DataParallel(nn.Module, Generic[T]):
         dim: The batch axis of the first tensor argument.
         in_dims: For each argument (a tuple by position, or a dict by name): an axis, ``None``
             for not split, ``"samples"`` for a list with one item per sample, or ``"auto"``.
-        out_dims: Mirrors the output: an axis, ``None``, ``"mean"``, ``"sum"`` or ``"auto"``.
+        out_dims: Mirrors the output: an axis, ``None``, ``"auto"``, or a word as in ``merge``.
         merge: Maps globs over the names of buffers and attributes that forward writes to an
             axis, ``"mean"``, ``"sum"``, ``"min"``, ``"max"`` or ``"first"``.
         sync: Whether batch norm, torch.ao's observers and ``pad_packed_sequence`` see the whole

@@ -76,7 +76,11 @@ class Writes:
             raise Unmergeable("no rule merges this buffer")
         if rule == AUTO and len(writes) < len(self._visits):
             raise Unmergeable("only some replicas did")
-        if rule == "sum" and not rules.starts_at_zero(name) and isinstance(given, Tensor | int | float):
+        if (
+            rule == "sum"
+            and not rules.starts_at_zero(name)
+            and isinstance(given, Tensor | int | float)
+        ):
             values = values[:1] + [write.value - write.given for write in writes[1:]]
         if (rule == AUTO or type(rule) is int) and (axis := _extended_axis(writes)) is not None:
             size = [write.given.shape[axis] for write in writes]
@@ -86,9 +90,9 @@ class Writes:
                 return torch.cat([part.to(old.device) for part in (old, *new)], axis)
         merged = gather.merge(values, rule, (name,))
         # Replicas that each added their own row count to a number agree, and are all wrong.
-        if rule == AUTO and type(given) in (int, float) and name not in gather.joined:
-            if type(merged) in (int, float) and merged != given:
-                raise Unmergeable("its change may depend on the rows")
+        counted = {type(given), type(merged)} <= {int, float} and merged != given
+        if rule == AUTO and counted and name not in gather.joined:
+            raise Unmergeable("its change may depend on the rows")
         return merged
 
     def _lent(self, loans: Sequence[Loan]) -> None:
