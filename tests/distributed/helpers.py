@@ -56,7 +56,10 @@ def share(x, group=None, sizes=None):
 
 def float_model(dtype=torch.float64, seed=0):
     torch.manual_seed(seed)
-    return Residual().to(dtype)
+    model = Residual()
+    # With no shift, 4-bit sums land exactly on ReLU's corner, where rounding picks the gradient.
+    torch.nn.init.normal_(model.norm.bias, std=0.1)
+    return model.to(dtype)
 
 
 def ddp(model, broadcast_buffers=True, **options):
@@ -88,6 +91,8 @@ def build(run, group=None):
 
 
 def _wrap(model, run, group):
+    if run.wrap == "none":
+        return model
     if run.wrap in ("fsdp", "hsdp"):
         return shard(model, (2, 2) if run.wrap == "hsdp" else None)
     inner = torch.compile(model, backend=run.compile, fullgraph=True) if run.compile else model

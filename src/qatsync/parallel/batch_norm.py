@@ -95,7 +95,7 @@ def _pooled_moments(x: Tensor, workers: Workers, place: str) -> tuple[Tensor, Te
     channels, rows = x.shape[1], rows_for(x.dtype, workers)
     count = x.numel() // channels
     mean, var = _own_moments(x)
-    if rows == 1:
+    if x.dtype != torch.float64:
         sums = torch.cat([mean.new_ones(1), mean, torch.addcmul(var, mean, mean)]) * count
         sums = messages.reduce(sums, "sum", place, workers)
         total, first, second = sums.split([1, channels, channels])
