@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -91,3 +94,10 @@ def test_a_stock_resnet_block_stack(devices):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), BasicBlock(4, 4), BasicBlock(4, 4))
     wrapper, reference = pair(model.to(memory_format=torch.channels_last), devices)
     as_unwrapped(wrapper, reference, torch.randn(5, 3, 6, 6))
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(pytestconfig):
+    command = [sys.executable, "benchmarks/data_parallel.py", "--smoke"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert "| LSTM, weights stepped |" in done.stdout, done.stderr

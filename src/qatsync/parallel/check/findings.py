@@ -22,7 +22,8 @@ class Finding:
 
     @property
     def message(self) -> str:
-        breaks = f" This breaks {' and '.join(self.breaks)}." if self.breaks else ""
+        names = ", ".join([*self.breaks[:-2], " and ".join(self.breaks[-2:])])
+        breaks = f" This breaks {names}." if self.breaks else ""
         return f"{self.cause}{breaks} {self.fix}"
 
     def __str__(self) -> str:

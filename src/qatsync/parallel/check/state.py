@@ -1,6 +1,5 @@
 """Findings about buffers, attributes and parameters."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -14,6 +13,7 @@ from qatsync.parallel.check.snapshot import replaced, same_contents, snapshot
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.rules import Rules, inherits
 
+_FILLED = "until forward fills it, which under DDP every rank must do in the same step"
 _FINAL_SHAPE = "Register it with its final shape, or run one forward before wrapping the model."
 
 
@@ -36,12 +36,11 @@ def misplaced(model: nn.Module, home: torch.device) -> Iterator[Finding]:
 
 def shapeless(model: nn.Module, after: nn.Module | None) -> Iterator[Finding]:
     """State that has no shape yet, given the model before and after a forward."""
-    dtypes = Counter(buffer.dtype for buffer in model.buffers())
     for name, what, key, tensor in _state(model):
         later = getattr(after.get_submodule(name), key, None) if after is not None else None
         filled = isinstance(later, Tensor) and not nn.parameter.is_lazy(later) and later.numel() > 0
-        fate = "until forward fills it" if filled else "and this forward left it so"
-        breaks: tuple[str, ...] = (TORCH_DP, DDP) if filled else ()
+        fate = _FILLED if filled else "and this forward left it so"
+        breaks = (TORCH_DP,) if filled else ()
         if tensor is None:
             cause = f"The buffer {key} is None, {fate}."
             yield Finding("none-buffer", name, cause, _FINAL_SHAPE, breaks)
@@ -49,11 +48,8 @@ def shapeless(model: nn.Module, after: nn.Module | None) -> Iterator[Finding]:
             cause = f"The {what} {key} is lazy: it has no shape until the first forward."
             yield Finding("lazy", name, cause, _FINAL_SHAPE, (TORCH_DP, DDP))
         elif what == "buffer" and tensor.numel() == 0:
-            if not filled and dtypes[tensor.dtype] == 1:
-                fate, breaks = "and alone in its dtype, so a broadcast can lose it", (TORCH_DP,)
-            yield Finding(
-                "empty-buffer", name, f"The buffer {key} is empty, {fate}.", _FINAL_SHAPE, breaks
-            )
+            cause = f"The buffer {key} is empty, {fate}."
+            yield Finding("empty-buffer", name, cause, _FINAL_SHAPE, breaks)
 
 
 def written(experiment: Experiment, whole: Run, chunks: Sequence[Run]) -> Iterator[Finding]:
