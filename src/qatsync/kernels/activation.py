@@ -13,16 +13,58 @@ from qatsync.kernels.launch import launch
 from qatsync.kernels.layout import in_order, is_dense
 
 _BYTES = 512  # of the bit mask, for each program; eight elements each
+_WARPS = 4
 # The ranges, the pending observations, the row in both, and the kernel's constants.
 Site = tuple[Tensor, Tensor | None, int, tuple[Any, ...]]
 
 
 @triton.jit
-def _tile(size: int, BYTES: tl.constexpr) -> tl.tensor:
+def _tile(index: tl.tensor, size: int, BYTES: tl.constexpr) -> tl.tensor:
     """Offsets into the bit mask and into the tensor, and which of them exist."""
-    byte = tl.program_id(0).to(tl.int64) * BYTES + tl.arange(0, BYTES)
+    byte = index.to(tl.int64) * BYTES + tl.arange(0, BYTES)
     element = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
     return byte, byte * 8 < size, element, element < size
+
+
+@triton.jit
+def _load(x_ptr: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    return tl.load(x_ptr + tile[2], tile[3], other=rounding.NAN).to(tl.float32)
+
+
+@triton.jit
+def _quantize_tile(
+    given: tl.tensor,
+    tile: tl.tensor,
+    grid: tl.tensor,
+    y_ptr: tl.tensor,
+    bits_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
+    row: int,
+    FLOOR: tl.constexpr,
+    CEILING: tl.constexpr,
+    ORDINARY: tl.constexpr,
+) -> None:
+    byte, byte_exists, element, exists = tile
+    x = given
+    if FLOOR is not None:
+        x = tl.maximum(x, FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    if CEILING is not None:
+        x = tl.minimum(x, CEILING, propagate_nan=tl.PropagateNan.ALL)
+    y, passes = rounding.fake_quantize(x, grid, ORDINARY)
+    y = y.to(y_ptr.dtype.element_ty)
+    tl.store(y_ptr + element, y, exists)
+    if slope_ptr is not None:
+        tl.store(slope_ptr + element, y.to(tl.float32) - tl.where(passes, x, 0.0), exists)
+    if bits_ptr is not None:
+        if FLOOR is not None:
+            passes &= ~(given <= FLOOR)
+        if CEILING is not None:
+            passes &= ~(given >= CEILING)
+        packed = tl.sum(tl.where(passes, 1 << tl.arange(0, 8)[None, :], 0), axis=1)
+        tl.store(bits_ptr + byte, packed.to(tl.uint8), byte_exists)
+    if pending_ptr is not None:
+        rounding.observe(x, pending_ptr + 2 * row, ORDINARY)
 
 
 @triton.jit(do_not_specialize=["row"])
@@ -41,26 +83,21 @@ def _forward(
     CEILING: tl.constexpr,
     BYTES: tl.constexpr,
 ) -> None:
-    byte, byte_exists, element, exists = _tile(size, BYTES)
-    x = tl.load(x_ptr + element, exists, other=rounding.NAN).to(tl.float32)
-    unclamped = exists
-    if FLOOR is not None:
-        unclamped &= ~(x <= FLOOR)
-        x = tl.where(x <= FLOOR, FLOOR, x)
-    if CEILING is not None:
-        unclamped &= ~(x >= CEILING)
-        x = tl.where(x >= CEILING, CEILING, x)
-    y, inside = rounding.fake_quantize(x, ranges_ptr + 2 * row, QMIN, QMAX)
-    y = y.to(y_ptr.dtype.element_ty)
-    tl.store(y_ptr + element, y, exists)
-    if slope_ptr is not None:
-        tl.store(slope_ptr + element, y.to(tl.float32) - tl.where(inside, x, 0.0), exists)
-    if bits_ptr is not None:
-        passes = (unclamped & inside).to(tl.int32)
-        packed = tl.sum(passes << tl.arange(0, 8)[None, :], axis=1)
-        tl.store(bits_ptr + byte, packed.to(tl.uint8), byte_exists)
-    if pending_ptr is not None:
-        rounding.observe(x, pending_ptr + 2 * row)
+    tile = _tile(tl.program_id(0), size, BYTES)
+    x = _load(x_ptr, tile)
+    grid = rounding.grid_over(ranges_ptr + 2 * row, QMIN, QMAX)
+    if rounding.is_ordinary(x, grid):
+        _quantize_tile(
+            x, tile, grid, y_ptr, bits_ptr, slope_ptr, pending_ptr, row, FLOOR, CEILING, True
+        )
+    else:
+        # Care for NaN and the like takes twice the instructions. In parts, it takes no registers.
+        for part in range(4):
+            small = _tile(4 * tl.program_id(0) + part, size, BYTES // 4)
+            z = _load(x_ptr, small)
+            _quantize_tile(
+                z, small, grid, y_ptr, bits_ptr, slope_ptr, pending_ptr, row, FLOOR, CEILING, False
+            )
 
 
 @triton.jit
@@ -73,7 +110,7 @@ def _backward(
     size: int,
     BYTES: tl.constexpr,
 ) -> None:
-    byte, byte_exists, element, exists = _tile(size, BYTES)
+    byte, byte_exists, element, exists = _tile(tl.program_id(0), size, BYTES)
     packed = tl.load(bits_ptr + byte, byte_exists, other=0).to(tl.int32)
     passes = ((packed[:, None] >> tl.arange(0, 8)[None, :]) & 1) != 0
     grad = tl.load(grad_ptr + element, exists, other=0.0)
@@ -90,7 +127,13 @@ def _programs(size: int) -> int:
 def _run(x: Tensor, y: Tensor, bits: Tensor | None, slope: Tensor | None, site: Site) -> None:
     ranges, pending, row, constants = site
     size = x.numel()
-    launch(_forward, _programs(size), (x, y, bits, slope, ranges, pending, row, size), constants)
+    launch(
+        _forward,
+        _programs(size),
+        (x, y, bits, slope, ranges, pending, row, size),
+        constants,
+        _WARPS,
+    )
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -133,7 +176,7 @@ def _masked(
 ) -> Tensor:
     """The gradient where its bit is set. ``sums`` gets each program's part of ``grad * slope``."""
     (grad, out), size = in_order(grad, strides), grad.numel()
-    launch(_backward, _programs(size), (grad, out, bits, slope, sums, size), (_BYTES,))
+    launch(_backward, _programs(size), (grad, out, bits, slope, sums, size), (_BYTES,), _WARPS)
     return out
 
 

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from qatsync.kernels.launch import launch
 from qatsync.kernels.layout import in_order
-from qatsync.kernels.rounding import NAN, fake_quantize, observe
+from qatsync.kernels.rounding import NAN, fake_quantize, grid_over, observe
 
 _BLOCK = 2048
 # The ranges, the pending observations, the gate's and the product's rows, and the grid's ends.
@@ -41,9 +41,9 @@ def _forward(
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + element, element < size, other=NAN).to(tl.float32)
     sigmoid = _stored(tl.sigmoid(x), x_ptr)
-    gate, _ = fake_quantize(sigmoid, ranges_ptr + 2 * gate_row, QMIN, QMAX)
+    gate, _ = fake_quantize(sigmoid, grid_over(ranges_ptr + 2 * gate_row, QMIN, QMAX), False)
     product = _stored(x * _stored(gate, x_ptr), x_ptr)
-    y, _ = fake_quantize(product, ranges_ptr + 2 * out_row, QMIN, QMAX)
+    y, _ = fake_quantize(product, grid_over(ranges_ptr + 2 * out_row, QMIN, QMAX), False)
     tl.store(y_ptr + element, y, element < size)
     if copy_ptr is not None:
         tl.store(copy_ptr + element, x, element < size)
@@ -53,8 +53,8 @@ def _forward(
         spans = tl.load(ranges_ptr + 2 * tl.where(ends < 2, gate_row, out_row) + ends % 2)
         tl.store(spans_ptr + ends, spans, ends + 4 * tl.program_id(0) < 4)
     if pending_ptr is not None:
-        observe(sigmoid, pending_ptr + 2 * gate_row)
-        observe(product, pending_ptr + 2 * out_row)
+        observe(sigmoid, pending_ptr + 2 * gate_row, False)
+        observe(product, pending_ptr + 2 * out_row, False)
 
 
 @triton.jit
@@ -72,9 +72,9 @@ def _backward(
     x = tl.load(x_ptr + element, element < size, other=0.0).to(tl.float32)
     grad = tl.load(grad_ptr + element, element < size, other=0.0).to(tl.float32)
     sigmoid = _stored(tl.sigmoid(x), x_ptr)
-    gate, gate_passes = fake_quantize(sigmoid, spans_ptr, QMIN, QMAX)
+    gate, gate_passes = fake_quantize(sigmoid, grid_over(spans_ptr, QMIN, QMAX), False)
     gate = _stored(gate, x_ptr)
-    _, passes = fake_quantize(_stored(x * gate, x_ptr), spans_ptr + 2, QMIN, QMAX)
+    _, passes = fake_quantize(_stored(x * gate, x_ptr), grid_over(spans_ptr + 2, QMIN, QMAX), False)
     slope = gate + tl.where(gate_passes, x * sigmoid * (1 - sigmoid), 0.0)
     tl.store(out_ptr + element, tl.where(passes, grad * slope, 0.0), element < size)
 

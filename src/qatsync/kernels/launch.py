@@ -8,7 +8,9 @@ from torch import Tensor
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def launch(kernel: Any, programs: int, args: tuple[Any, ...], constants: tuple[Any, ...]) -> None:
+def launch(
+    kernel: Any, programs: int, args: tuple[Any, ...], constants: tuple[Any, ...], warps: int = 4
+) -> None:
     """Run ``kernel(*args, *constants)`` on the device of ``args[0]``.
 
     Triton works out on every call which build fits the arguments. This asks it once for each
@@ -20,8 +22,8 @@ def launch(kernel: Any, programs: int, args: tuple[Any, ...], constants: tuple[A
         return
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return launch(kernel, programs, args, constants)
-    traits: list[Any] = [id(kernel), device, constants]
+            return launch(kernel, programs, args, constants, warps)
+    traits: list[Any] = [id(kernel), device, constants, warps]
     values = []
     for arg in args:
         if isinstance(arg, Tensor):
@@ -37,4 +39,4 @@ def launch(kernel: Any, programs: int, args: tuple[Any, ...], constants: tuple[A
     if key in _compiled:
         _compiled[key][(programs, 1, 1)](*values, *constants)
     else:
-        _compiled[key] = kernel[(programs,)](*args, *constants)
+        _compiled[key] = kernel[(programs,)](*args, *constants, num_warps=warps)

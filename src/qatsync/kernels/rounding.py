@@ -34,23 +34,36 @@ def _divide_all(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def fake_quantize(
-    x: tl.tensor, span_ptr: tl.tensor, QMIN: tl.constexpr, QMAX: tl.constexpr
-) -> tl.tensor:
-    """The rounded values, and where the gradient passes. See ``quant.reference.fake_quantize``."""
+def grid_over(span_ptr: tl.tensor, QMIN: tl.constexpr, QMAX: tl.constexpr) -> tl.tensor:
+    """The scale, the first and last steps, and the size below which a value is quantized."""
     low, high = tl.minimum(tl.load(span_ptr), 0.0), tl.maximum(tl.load(span_ptr + 1), 0.0)
     width = tl.maximum(-low, high) if QMIN < 0 else high - low
     scale = divide(width, QMAX * 1.0)
     limit = tl.where(scale >= SMALLEST_SCALE, tl.where(scale < INFINITY, INFINITY, 0.0), 0.0)
     scale = tl.where(limit > 0, scale, 1.0)
     zero_point = 0.0 if QMIN < 0 else round_half_even(divide(-low, scale))
-    first, last = QMIN - zero_point, QMAX - zero_point
+    return scale, QMIN - zero_point, QMAX - zero_point, limit
 
-    near = tl.minimum(tl.maximum(x, (first - 1) * scale), (last + 1) * scale)  # cannot overflow
+
+@triton.jit
+def is_ordinary(x: tl.tensor, grid: tl.tensor) -> tl.tensor:
+    """Whether all of ``x`` is to be quantized, and none of it overflows when divided."""
+    scale, _, _, limit = grid
+    return tl.sum(tl.abs(x)) < tl.minimum(limit, scale * 1e36)
+
+
+@triton.jit
+def fake_quantize(x: tl.tensor, grid: tl.tensor, ORDINARY: tl.constexpr) -> tl.tensor:
+    """The rounded values, and where the gradient passes. See ``quant.reference.fake_quantize``."""
+    scale, first, last, limit = grid
+    near = x if ORDINARY else tl.minimum(tl.maximum(x, (first - 1) * scale), (last + 1) * scale)
     steps = round_half_even(_divide_all(near, scale))
     kept = tl.minimum(tl.maximum(steps, first), last)
-    quantized = tl.abs(x) < limit
-    return tl.where(quantized, kept * scale, x), (kept == steps) | ~quantized
+    y, passes = kept * scale, kept == steps
+    if not ORDINARY:
+        quantized = tl.abs(x) < limit
+        y, passes = tl.where(quantized, y, x), passes | ~quantized
+    return y, passes
 
 
 @triton.jit
@@ -61,8 +74,9 @@ def _raise_to(pointer: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
-def observe(x: tl.tensor, pending_ptr: tl.tensor) -> None:
+def observe(x: tl.tensor, pending_ptr: tl.tensor, ORDINARY: tl.constexpr) -> None:
     """Raise a ``(-min, max)`` pair by the finite values. Load padding as NaN to leave it out."""
-    finite = tl.abs(x) < INFINITY
-    _raise_to(pending_ptr, tl.max(tl.where(finite, -x, -INFINITY)))
-    _raise_to(pending_ptr + 1, tl.max(tl.where(finite, x, -INFINITY)))
+    low = tl.min(x if ORDINARY else tl.where(tl.abs(x) < INFINITY, x, INFINITY))
+    high = tl.max(x if ORDINARY else tl.where(tl.abs(x) < INFINITY, x, -INFINITY))
+    _raise_to(pending_ptr, -low)
+    _raise_to(pending_ptr + 1, high)
