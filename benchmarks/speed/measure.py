@@ -1,0 +1,88 @@
+"""Warming up and timing one case."""
+
+import statistics
+import time
+
+import torch
+from torch.nn import functional as F
+
+from benchmarks.speed.cases import TOOLS, build
+
+
+class Run:
+    """A whole training step: forward, backward, the optimizer, and whatever hooks that."""
+
+    def __init__(self, case, batch, size, device):
+        torch.manual_seed(0)
+        model, self.x, self.labels = build(case.model, batch, size, device)
+        model = TOOLS[case.tool](model, self.x, case.frozen)
+        trained = [p for p in model.parameters() if p.is_floating_point()]
+        self.optimizer = torch.optim.SGD(trained, lr=1e-7, momentum=0.9)
+        self.model = torch.compile(model) if case.compiled else model
+        self.case, self.device, self.bf16 = case, device, device == "cuda"
+
+    def step(self):
+        self.optimizer.zero_grad()
+        with torch.autocast(self.device, torch.bfloat16, self.bf16, cache_enabled=False):
+            loss = F.cross_entropy(self.model(self.x), self.labels)
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def warm_up(self):
+        """Compile whatever needs it, in bf16 or else float32, and give the memory back."""
+        try:
+            self.step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            if self.case.tool not in ("fx", "pt2e", "nncf", "modelopt"):
+                raise
+            self.bf16 = False
+            self.step()
+        self.optimizer.zero_grad()
+        torch.cuda.empty_cache()
+
+    def measure(self, profile):
+        result = {"bf16": self.bf16}
+        self.step()
+        if self.device == "cpu":
+            return {**result, "plain": _milliseconds(self.step, time.process_time)}
+        torch.cuda.reset_peak_memory_stats()
+        result["finite"] = self.step().isfinite().item()
+        result["peak_mb"] = torch.cuda.max_memory_allocated() / 1e6
+        result["plain"] = _milliseconds(self.step, _gpu_clock)
+        if profile:
+            result["kernels"] = _kernel_times(self.step)
+        return result
+
+    def measure_graph(self):
+        self.optimizer.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            self.step()
+        graph.replay()
+        return {"graph": _milliseconds(graph.replay, _gpu_clock)}
+
+
+def _gpu_clock():
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _milliseconds(step, clock, rounds=5, steps=3):
+    times = []
+    for _ in range(rounds):
+        start = clock()
+        for _ in range(steps):
+            step()
+        times.append((clock() - start) / steps * 1e3)
+    return statistics.median(times)
+
+
+def _kernel_times(step):
+    """Each kernel's name, launches and total microseconds in one step, slowest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    rows = [(e.key[:200], e.count, e.device_time_total) for e in profile.key_averages()]
+    return sorted((row for row in rows if row[2]), key=lambda row: -row[2])
