@@ -1,0 +1,138 @@
+"""Control flow on data or on sizes is kept, or refused by line. It is never traced away."""
+
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+from tests import models
+from tests.export.helpers import Net, assert_same, calibrated, kernels
+
+X = torch.linspace(0.1, 1, 12).view(3, 4)
+
+
+def _net(forward, *more):
+    layers = {name: nn.Linear(4, 4) for name in "abc"}
+    return calibrated(Net(forward, **layers), X, more_examples=more)
+
+
+def test_nested_branches_compute_what_they_share_once(ship, path):
+    def forward(net, x):
+        y = net.a(x)
+        if x.sum() < 0:
+            return y[:, :2]
+        return net.b(y) if x.max() > 0.5 else net.c(y) + 1
+
+    model = _net(forward, -X, X / 4)
+    file = ship(model, X)
+    for x in (X, -X, X[:2] / 4):
+        assert_same(file, model, x)
+    assert kernels(path)["If"] == 2
+
+
+def test_a_layer_before_the_condition_is_not_repeated(ship, path):
+    def forward(net, x):
+        y = net.a(x)
+        return net.b(y) if (y * 0 + x).sum() > 0 else net.c(y)
+
+    model = _net(forward, -X)
+    file = ship(model, X)
+    assert_same(file, model, X)
+    assert_same(file, model, -X)
+    assert kernels(path)["QGemm"] == 3
+
+
+def test_a_branch_that_no_example_took_is_kept(ship):
+    x = torch.randn(4, 2, 8) + 2
+    model = calibrated(models.Dynamic(), x)
+    file = ship(model, x, warns=["negative:linear.in saw no data"])
+    assert_same(file, model, -x)
+
+
+def test_checks_and_flags_make_no_branches(ship, path):
+    def forward(net, x):
+        if x.isnan().any():
+            raise ValueError("NaN")
+        for _ in range(6):
+            x = x + 1 if net.a.bias.abs().sum() > 0 else x - 1
+        return net.a(x)
+
+    model = _net(forward)
+    assert_same(ship(model, X), model, X)
+    assert "If" not in kernels(path)
+
+
+def test_torch_cond(ship):
+    def forward(net, x):
+        return net.b(torch.cond(x.sum() > 0, torch.sin, torch.cos, (net.a(x),)))
+
+    model = _net(forward, -X)
+    file = ship(model, X)
+    assert_same(file, model, X)
+    assert_same(file, model, -X)
+
+
+def _item(net, x):
+    return net.a(x) if x.sum().item() > 0 else net.b(x)
+
+
+def _index(net, x):
+    return [net.a, net.b, net.c][int(x.sum() > 0)](x)
+
+
+def _structure(net, x):
+    return net.a(x) if x.sum() > 0 else (net.b(x), x)
+
+
+def _numpy(net, x):
+    return net.a(torch.from_numpy(x.numpy().cumsum(0)))
+
+
+@pytest.mark.parametrize("forward", [_item, _index, _structure, _numpy])
+def test_what_cannot_be_kept_is_refused_by_line(forward, path, capfd):
+    line = forward.__code__.co_firstlineno + 1
+    with pytest.raises(ValueError, match=rf"test_control_flow.py:{line} \(`return "):
+        qatsync.export(_net(forward), X, path)
+    assert not list(path.parent.iterdir())
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_loop_on_data_is_refused_by_line(path, monkeypatch):
+    def forward(net, x):
+        while x.abs().max() > 0.3:
+            x = x / 2
+        return net.a(x)
+
+    monkeypatch.setattr("qatsync.export.branches.MOST_PATHS", 2)
+    with pytest.raises(ValueError, match=r"`while x.abs\(\).max\(\) > 0.3:`"):
+        qatsync.export(_net(forward), X, path)
+
+
+def _threshold(net, x):
+    return net.a(x) * (2 if x.shape[0] > 20 else 1)
+
+
+def _parity(net, x):
+    return net.a(x) * (2 if x.shape[0] % 2 else 1)
+
+
+@pytest.mark.parametrize(("forward", "size"), [(_threshold, 21), (_parity, 4)])
+def test_a_branch_on_a_size_fixes_that_size(forward, size, ship):
+    model = _net(forward)
+    file = ship(model, X, warns=[f"axis 0 of input_0 has size {size}, the file disagrees"])
+    assert_same(file, model, X)
+    with pytest.raises(ValueError, match=r"must have shape \[3, 4\]"):
+        file(torch.ones(size, 4))
+
+
+def test_a_branch_on_a_size_that_must_be_dynamic_is_refused(path):
+    with pytest.raises(ValueError, match="has size 21, the file disagrees"):
+        qatsync.export(_net(_threshold), X, path, dynamic_axes={"input_0": [0]})
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_size_that_python_fixes(rows, ship, path):
+    model = _net(lambda net, x: net.a(x).view(len(x), 2, 2))
+    assert_same(ship(model, X[:rows], warns=["only the example's shapes"]), model, X[:rows])
+    with pytest.raises(ValueError, match="axis 0 of input_0 cannot be dynamic"):
+        qatsync.export(model, X[:rows], path, dynamic_axes={"input_0": [0]})

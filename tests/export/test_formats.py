@@ -1,0 +1,158 @@
+"""Every recipe and number format."""
+
+import itertools
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+from qatsync import Activations, Recipe, Weights
+from tests import models
+from tests.export.helpers import (
+    Net,
+    assert_lockstep,
+    assert_same,
+    calibrated,
+    call,
+    kernels,
+    stored,
+    with_live_statistics,
+)
+
+INT4, INT8 = onnx.TensorProto.INT4, onnx.TensorProto.INT8
+
+
+def _side_by_side(recipes, build, x, **options):
+    """One layer for each recipe, on the same input, so that one export checks them all."""
+    layers = nn.ModuleList(build() for _ in recipes)
+    model = Net(lambda net, x: [layer(x) for layer in net.layers], layers=layers)
+    overrides = {f"layers.{place}": recipe for place, recipe in enumerate(recipes)}
+    calibrated(with_live_statistics(model, x), x, Recipe(overrides=overrides), **options)
+    if hasattr(model, "qatsync_clips"):
+        model.qatsync_clips.uniform_(0.4, 1.0)
+    return model
+
+
+def _conv():
+    return nn.Sequential(nn.Conv2d(8, 6, 3), nn.BatchNorm2d(6), nn.ReLU())
+
+
+_LAYERS = {
+    "rows": (lambda: nn.Linear(64, 6), (9, 64)),
+    "tokens": (lambda: nn.Linear(64, 6), (3, 5, 64)),
+    "conv": (_conv, (3, 8, 6, 6)),
+}
+
+
+@pytest.mark.parametrize("activations", [Activations(), None], ids=["a8", "float"])
+@pytest.mark.parametrize("layer", _LAYERS)
+def test_weight_formats(layer, activations, ship, path):
+    build, shape = _LAYERS[layer]
+    grains = ("tensor", "channel") if layer == "conv" else ("tensor", "channel", "group")
+    formats = zip(itertools.product(range(2, 9), grains), itertools.cycle([0, 0, 1, 1]))
+    recipes = [Recipe(Weights(b, per, 16, bool(on)), activations) for (b, per), on in formats]
+    x = torch.randn(shape)
+    model = _side_by_side(recipes, build, x)
+    ship(model, x, dynamic_axes={})
+    assert_lockstep(path, model, x, 2e-3 if activations else 1e-5)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+@pytest.mark.parametrize("layer", ["tokens", "conv"])
+def test_static_activation_formats(layer, target, ship, path):
+    build, shape = _LAYERS[layer]
+    formats = itertools.product((4, 8), (4, 8, 16))
+    recipes = [Recipe(Weights(w), Activations(a, learned=w == 4)) for w, a in formats]
+    x = torch.randn(shape)
+    model = _side_by_side(recipes, build, x, target=target)
+    ship(model, x, dynamic_axes={})
+    assert_lockstep(path, model, 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "target"), [("tokens", "onnxruntime"), ("conv", "onnxruntime"), ("rows", "tensorrt")]
+)
+def test_dynamic_activations_take_their_ranges_from_the_input(layer, target, ship):
+    build, shape = _LAYERS[layer]
+    recipes = [Recipe(Weights(4, "group"), Activations(a, dynamic=True)) for a in (4, 8, 16)]
+    model = _side_by_side(recipes, build, torch.randn(shape), target=target)
+    file = ship(model, torch.randn(shape))
+    x = torch.randn(4, *shape[1:])
+    x[0], x[1], x[2] = 0, 100 * x[1], x[2].abs()
+    for row in (x, x[:1], x[2:]):
+        assert_same(file, model, row, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(("recipe", "on_integers"), [("w4a8", 2), ("w4a4", 1)])
+def test_four_bit_recipes_store_int4(recipe, on_integers, ship, path):
+    x = torch.randn(4, 3, 8, 8)
+    model = calibrated(with_live_statistics(models.Residual(16), x), x, recipe)
+    for _ in range(3):
+        models.step(model.train(), x)
+    ship(model.eval(), x)
+    assert_lockstep(path, model, x)
+    assert stored(path, INT4) >= model.conv.weight.numel() > stored(path, INT8)
+    found = kernels(path)
+    assert (found["QLinearConv"], found["QGemm"]) == (on_integers, 1)
+
+
+def test_a_llama_runs_as_packed_int4(ship, path):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=96,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        use_cache=False,
+    )
+    tokens = torch.randint(96, (2, 7))
+    model = calibrated(transformers.LlamaForCausalLM(config), tokens, "int4-weight-only")
+    file = ship(model, tokens)
+    assert_same(file, model, torch.randint(96, (3, 12)), tolerance=1e-4)
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    assert kernels(path)["MatMulNBits"] == len(layers)
+    packed = [each for each in onnx.load(path).graph.initializer if each.data_type == INT4]
+    assert sum(len(each.raw_data) for each in packed) == sum(m.weight.numel() for m in layers) / 2
+
+
+def test_a_layer_that_runs_twice_is_stored_once(ship, path):
+    x = torch.randn(4, 32)
+    model = Net(lambda net, x: net.layer(net.layer(x).tanh()), layer=nn.Linear(32, 32))
+    ship(calibrated(model, x), x)
+    assert_lockstep(path, model, x)
+    assert stored(path, INT8) == 32 * 32 + 2 * 32  # and a zero point for each channel and use
+    assert kernels(path)["QGemm"] == 2
+
+
+def test_a_layer_kept_in_float_is_not_rounded_by_the_runtime(ship, path):
+    x = torch.randn(4, 3, 8, 8)
+    layers = nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1) for _ in range(3)))
+    model = calibrated(layers, x, Recipe(overrides={"1": None}))
+    ship(model, x)
+    assert_lockstep(path, model, x)
+    found = kernels(path)
+    assert (found["QLinearConv"], found["Conv"]) == (2, 1)
+
+
+def test_computed_weights_are_stored_as_integers(ship, path):
+    x = torch.randn(4, 3, 8)
+    conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 32, 3))
+    model = calibrated(nn.Sequential(conv, nn.ReLU(), nn.ConvTranspose1d(32, 4, 3, groups=2)), x)
+    ship(model, x)
+    assert_lockstep(path, model, torch.randn(2, 3, 13))
+    assert stored(path, INT8) >= 32 * 3 * 3 + 32 * 2 * 3
+
+
+def test_several_prepared_models_in_one(ship):
+    x = torch.randn(4, 8)
+    first = calibrated(nn.Linear(8, 8), x)
+    model = nn.Sequential(first, nn.Tanh(), calibrated(nn.Linear(8, 4), call(first, x), "w4a8"))
+    file = ship(model, x)
+    assert_same(file, model, x)
+    with qatsync.disabled(model):
+        assert models.relative_error(file(x), model(x)) > 0.01

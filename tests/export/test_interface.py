@@ -1,0 +1,160 @@
+"""Names, axes and structures, and what ``load`` does with a call that does not fit."""
+
+import dataclasses
+import json
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+from tests import models
+from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, call
+
+
+@dataclasses.dataclass
+class Extra:
+    shift: torch.Tensor
+    gain: float
+
+
+class Best(NamedTuple):
+    value: torch.Tensor
+    place: torch.Tensor
+
+
+class Structured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, pair, extra, *, keep, unused=None):
+        y = (self.layer(pair[0]) + pair[1]) * extra.gain + extra.shift
+        best = Best(*y.max(1))
+        return {"y": y * keep, "best": best, "again": [y, y, keep], "rows": y.shape[0], "no": None}
+
+
+def _arguments(rows, gain=2.0):
+    return {
+        "keep": torch.rand(rows, 1) > 0.3,
+        "pair": (torch.randn(rows, 4), torch.randn(rows, 4)),
+        "extra": Extra(torch.randn(1, 4), gain),
+    }
+
+
+@pytest.fixture(scope="module")
+def structured(tmp_path_factory):
+    torch.manual_seed(0)
+    model = calibrated(Structured(), _arguments(8))
+    path = qatsync.export(model, _arguments(3), tmp_path_factory.mktemp("file") / "model.onnx")
+    return model, qatsync.load(path), path
+
+
+def test_structures_come_back_as_the_model_returns_them(structured):
+    model, file, _ = structured
+    arguments = _arguments(5)
+    assert_same(file, model, arguments)
+    output = file(arguments["pair"], arguments["extra"], keep=arguments["keep"])
+    assert (output["rows"], output["no"]) == (5, None)
+    assert torch.equal(output["best"].place, call(model, arguments)["best"].place)
+
+
+def test_default_names_follow_forward(structured):
+    session = structured[1].session
+    assert [x.name for x in session.get_inputs()] == ["pair.0", "pair.1", "extra.shift", "keep"]
+    names = ["y", "best.value", "best.place", "again.0", "again.1", "again.2", "rows"]
+    assert [y.name for y in session.get_outputs()] == names
+
+
+def test_the_file_is_valid_and_holds_no_paths(structured):
+    onnx.checker.check_model(structured[2], full_check=True)
+    assert b".py" not in structured[2].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"extra": Extra(torch.ones(1, 4), 3.0)}, ValueError, "exported with extra.gain=2.0"),
+        ({"unused": torch.ones(3)}, TypeError, "no input 'unused'"),
+        ({"keep": None}, TypeError, "also needs keep"),
+        ({"keep": torch.ones(3, 1)}, TypeError, "keep must be torch.bool, not torch.float32"),
+        ({"pair": (torch.ones(3, 5),) * 2}, ValueError, "pair.0 must have shape"),
+        ({"pair": (torch.ones(3, 4).byte(),) * 2}, TypeError, "pair.0 must be torch.float32"),
+    ],
+)
+def test_a_call_that_does_not_fit(structured, change, error, message):
+    with pytest.raises(error, match=message):
+        structured[1](**{**_arguments(3), **change})
+
+
+def test_load_takes_arrays_and_other_float_types(structured):
+    file, arguments = structured[1], _arguments(3)
+    a, b = arguments["pair"]
+    other = {**arguments, "pair": (np.asarray(a), b.double().requires_grad_())}
+    assert torch.equal(file(**other)["y"], file(**arguments)["y"])
+
+
+def test_load_refuses_what_it_cannot_read(structured, path):
+    with pytest.raises(FileNotFoundError, match="no file at"):
+        qatsync.load(path)
+    path.write_bytes(structured[2].read_bytes()[:500])
+    with pytest.raises(ValueError, match="cannot load"):
+        qatsync.load(path)
+    proto = onnx.load(structured[2])
+    proto.metadata_props[0].value = json.dumps({"version": 2})
+    onnx.save(proto, path)
+    with pytest.raises(ValueError, match="upgrade qatsync"):
+        qatsync.load(path)
+
+
+def test_load_runs_a_file_from_elsewhere(path):
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[n] a) => (float[n] b) {b = Neg(a)}'
+    onnx.save(onnx.parser.parse_model(text), path)
+    assert qatsync.load(path)(torch.ones(2)).tolist() == [-1, -1]
+
+
+def test_chosen_names_and_axes(ship, path):
+    x = torch.randn(1, 3, 8, 8)
+    model = calibrated(models.Residual(), x)
+    axes = {"image": {0: "n", 2: "height", -1: "width"}}
+    file = ship(model, x, input_names=["image"], output_names=["conv2d"], dynamic_axes=axes)
+    (given,), (returned,) = file.session.get_inputs(), file.session.get_outputs()
+    assert (given.name, given.shape) == ("image", ["n", 3, "height", "width"])
+    assert (returned.name, returned.shape) == ("conv2d", ["n", 4])
+    other = torch.randn(2, 3, 5, 11)
+    assert_lockstep(path, model, other)
+    assert torch.equal(file(image=other), file(x=other))
+
+
+def test_one_tensor_passed_twice(ship):
+    x = torch.randn(5, 2, 8)
+    model = calibrated(Net(lambda net, a, b: net.layer(a) - b, layer=nn.Linear(8, 8)), (x, x))
+    assert_same(ship(model, (x, x)), model, (x, -x))
+    attention = calibrated(nn.MultiheadAttention(8, 2), (x, x, x))
+    file = ship(attention, (x, x, x))
+    assert_same(file, attention, (x, x, x))
+    with pytest.raises(ValueError, match="key and query being the same"):
+        file(x, -x, -x)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"input_names": ["a", "b"]}, ValueError, "input_names needs 1 different names"),
+        ({"output_names": "y"}, TypeError, "must be a list of names"),
+        ({"input_names": ["a"], "output_names": ["a"]}, ValueError, "both an input and an output"),
+        ({"dynamic_axes": {"x": [0]}}, ValueError, "the inputs are input"),
+        ({"dynamic_axes": {"input": [2]}}, ValueError, "has 2 axes, so no axis 2"),
+        ({"dynamic_axes": {"input": 0}}, TypeError, "must be a list or a dict"),
+        ({"dynamic_axes": [0]}, TypeError, "must be a dict"),
+        ({"dynamic_axes": {"input": [1]}}, ValueError, "axis 1 of input cannot be dynamic"),
+    ],
+)
+def test_bad_options(options, error, message, path):
+    x = torch.randn(3, 4)
+    with pytest.raises(error, match=message):
+        qatsync.export(calibrated(nn.Linear(4, 2), x), x, path, **options)
+    assert not list(path.parent.iterdir())

@@ -1,0 +1,125 @@
+"""Seeded properties: the arithmetic is ONNX's, and any small network ships as it was trained."""
+
+import random
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from torch import nn
+from torch.nn import functional as F
+
+from qatsync.quant import reference
+from qatsync.quant.formats import Activations, Weights
+from qatsync.quant.targets import TARGETS
+from tests import models
+from tests.export.helpers import Net, assert_lockstep, calibrated, with_live_statistics
+
+
+def _round_trip(x, scale, zero_point, **attributes):
+    """QuantizeLinear and then DequantizeLinear, on ONNX Runtime."""
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["codes"], **attributes),
+        helper.make_node("DequantizeLinear", ["codes", "scale", "zero"], ["y"], **attributes),
+    ]
+    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape)] for name in "xy"]
+    constants = map(numpy_helper.from_array, (scale.numpy(), zero_point), ("scale", "zero"))
+    graph = helper.make_graph(nodes, "round trip", *ends, list(constants))
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+def test_activations_round_exactly_as_quantize_linear(target, bits):
+    grid = TARGETS[target].activation_grid(Activations(bits), 1)
+    dtype = helper.tensor_dtype_to_np_dtype(
+        getattr(onnx.TensorProto, f"{'INT' if grid.symmetric else 'UINT'}{bits}")
+    )
+    for _ in range(40):
+        span = (torch.randn(2) * 10 ** torch.empty(()).uniform_(-8, 8)).sort().values
+        scale, zero_point, _ = reference.scale_and_zero_point(span, grid)
+        ties = (torch.randint(-(2**bits), 2**bits, (200,)) + 0.5) * scale
+        near = [torch.nextafter(ties, ties * side) for side in (0, 2)]
+        x = torch.cat([ties, *near, span, 3 * span.abs().max() * torch.randn(200), torch.zeros(1)])
+        expected = _round_trip(x, scale, np.array(int(zero_point), dtype))
+        assert torch.equal(reference.fake_quantize(x, span, grid), expected)
+
+
+@pytest.mark.parametrize("per", ["tensor", "channel", "group"])
+def test_weights_round_exactly_as_quantize_linear(per):
+    rng = random.Random(0)
+    for _ in range(40):
+        axis, target = rng.randrange(2), rng.choice(list(TARGETS.values()))
+        weight = torch.randn(32, 48) * 10 ** rng.uniform(-8, 4)
+        grid = target.weight_grid(Weights(rng.randint(2, 8), per, 16), axis, weight.shape)
+        scale = reference.quantize_weight(weight, grid)[1].squeeze()
+        attributes = {"axis": 1 - axis, "block_size": 16} if per == "group" else {"axis": axis}
+        expected = _round_trip(weight, scale, np.zeros(scale.shape, np.int8), **attributes)
+        assert torch.equal(reference.fake_quantize_weight(weight, grid), expected)
+
+
+_WIDTH = 8
+
+
+def _conv(rng, inputs=_WIDTH):
+    size, dilation = rng.choice([(1, 1), (3, 1), (3, 2)])
+    groups = rng.choice([1, 1, 2, _WIDTH]) if inputs == _WIDTH else 1
+    options = {"padding": dilation * (size // 2), "dilation": dilation, "groups": groups}
+    layers = [nn.Conv2d(inputs, _WIDTH, size, bias=rng.random() < 0.5, **options)]
+    if rng.random() < 0.6:
+        layers.append(nn.BatchNorm2d(_WIDTH))
+    in_place = [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.LeakyReLU, nn.Hardtanh]
+    if rng.random() < 0.6:
+        return nn.Sequential(*layers, rng.choice(in_place)(inplace=rng.random() < 0.5))
+    return nn.Sequential(*layers, rng.choice([nn.Identity, nn.GELU, nn.Sigmoid, nn.Tanh])())
+
+
+def _halves(net, x):
+    a, b = x.chunk(2, dim=1)
+    return net.a(a) + net.b(b)
+
+
+def _block(rng):
+    two = {"a": _conv(rng), "b": _conv(rng)}
+    blocks = [
+        lambda: _conv(rng),
+        lambda: Net(lambda net, x: net.a(x) + x, a=_conv(rng)),
+        lambda: Net(lambda net, x: F.relu(net.a(x) + net.b(x)), **two),
+        lambda: Net(lambda net, x: net.a(x) * net.b(F.adaptive_avg_pool2d(x, 1)).sigmoid(), **two),
+        lambda: Net(lambda n, x: n.c(torch.cat([n.a(x), x, n.b(x)], 1)), c=_conv(rng, 24), **two),
+        lambda: Net(_halves, a=_conv(rng, 4), b=_conv(rng, 4)),
+        lambda: Net(lambda net, x: net.a(net.a(x)), a=_conv(rng)),
+        lambda: Net(lambda n, x: n.a(x.movedim(1, -1)).movedim(-1, 1), a=nn.Linear(8, 8)),
+        lambda: nn.ConvTranspose2d(_WIDTH, _WIDTH, 2),
+        lambda: nn.MaxPool2d(3, rng.choice([1, 2]), 1, ceil_mode=rng.random() < 0.5),
+        lambda: nn.AvgPool2d(3, rng.choice([1, 2]), 1, rng.random() < 0.5, rng.random() < 0.5),
+        lambda: nn.Upsample(scale_factor=2, mode=rng.choice(["nearest", "bilinear"])),
+        lambda: rng.choice([nn.ZeroPad2d, nn.ReplicationPad2d])((0, 1, 1, 0)),
+        lambda: nn.ConstantPad2d(1, 0.7),
+        lambda: nn.GroupNorm(2, _WIDTH),
+    ]
+    return rng.choice(blocks)()
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in range(80)]
+)
+def test_random_networks(seed, ship, path):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(_WIDTH, 5)]
+    model = nn.Sequential(_conv(rng, 3), *(_block(rng) for _ in range(5)), _conv(rng), *head)
+    x = torch.randn(4, 3, 8, 8)
+    recipe = rng.choice(["int8", "int8", "int8", "w4a8", "w4a4", "int4-weight-only"])
+    target = rng.choice(["onnxruntime", *TARGETS])
+    calibrated(with_live_statistics(model, x), x, recipe, target=target)
+    models.step(model.train(), x, lr=1e-3)
+    ship(model.eval(), x[:2])
+    assert_lockstep(path, model, 1.5 * torch.randn(3, 3, 8, 8))

@@ -1,0 +1,139 @@
+"""Export leaves the model untouched, checks the file, and never leaves half of one."""
+
+import copy
+import dataclasses
+import types
+
+import onnx_ir
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+from qatsync.export import codes, saving
+from tests import models
+from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated
+
+X = torch.linspace(-1, 1, 12).view(3, 4)
+IMAGES = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+def _linear():
+    return calibrated(nn.Linear(4, 2), X)
+
+
+def test_training_goes_on_as_if_there_had_been_no_export(ship, path):
+    model = calibrated(nn.Sequential(models.Residual(), nn.Dropout()), IMAGES, "w4a8").train()
+    model(3 * IMAGES).sum().backward()  # observations and gradients are pending
+    twin, random_state = copy.deepcopy(model), torch.get_rng_state()
+    with torch.autocast("cpu"), torch.inference_mode():
+        ship(qatsync.DataParallel(model, ["cpu", "cpu"]), IMAGES)
+    assert all(module.training for module in model.modules())
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert_lockstep(path, copy.deepcopy(model).eval(), IMAGES)
+    for each in (model, twin):
+        torch.manual_seed(1)
+        models.step(each, IMAGES)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_file_is_float32_whatever_the_model_is(dtype, ship, path):
+    model = calibrated(models.Residual(), IMAGES).to(dtype, memory_format=torch.channels_last)
+    ship(torch.compile(model), IMAGES.to(dtype))
+    assert model.conv.weight.dtype == dtype
+    assert_lockstep(path, model.float(), IMAGES)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["mobilenet_v2", "lstm"])
+def test_a_model_on_the_gpu(name, ship, path):
+    example = models.KINDS[name].example()
+    on_gpu = tuple(x.cuda() for x in example)
+    model = calibrated(models.KINDS[name].build().cuda(), on_gpu)
+    assert ship(model, on_gpu)(*on_gpu).is_cuda
+    assert all(parameter.is_cuda for parameter in model.parameters())
+    assert_lockstep(path, model.cpu(), example)
+
+
+def test_checkpointed_layers(ship, path):
+    def forward(net, x):
+        return torch.utils.checkpoint.checkpoint(net.inner, x, use_reentrant=False)
+
+    model = calibrated(Net(forward, inner=models.Residual()), IMAGES)
+    ship(model, IMAGES)
+    assert_lockstep(path, model, IMAGES)
+
+
+def test_a_file_that_disagrees_gets_a_warning(ship, monkeypatch):
+    right = codes.Codes.of
+
+    def a_tenth_too_large(*args):
+        weight = right(*args)
+        return dataclasses.replace(weight, scale=weight.scale * 1.1)
+
+    monkeypatch.setattr(codes.Codes, "of", a_tenth_too_large)
+    ship(_linear(), X[:1], warns=["on the example, the file disagrees with the model: output"])
+
+
+def test_provisional_ranges_get_a_warning(ship):
+    ship(qatsync.prepare(nn.Linear(4, 2), X), X, warns=["neither calibrated nor trained"])
+
+
+@pytest.mark.parametrize("error", [OSError("No space left on device"), KeyboardInterrupt()])
+def test_a_failed_write_keeps_the_old_file(error, path, monkeypatch):
+    def half_a_save(model, draft, **_):
+        draft.write_bytes(b"half")
+        raise error
+
+    path.write_bytes(b"old")
+    monkeypatch.setattr(onnx_ir, "save", half_a_save)
+    with pytest.raises(type(error)):
+        qatsync.export(_linear(), X, path)
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [b"old"]
+
+
+def test_weights_go_beside_a_file_that_would_be_too_large(ship, path, monkeypatch):
+    monkeypatch.setattr(saving, "LARGEST_FILE", 1000)
+    x = torch.randn(3, 256)
+    for _ in range(2):  # the second replaces both files
+        model = calibrated(nn.Linear(256, 128), x)
+        assert_same(ship(model, x), model, x)
+    sizes = {each.name: each.stat().st_size for each in path.parent.iterdir()}
+    assert sizes.keys() == {"model.onnx", "model.onnx.data"}
+    assert sizes["model.onnx"] < 256 * 128 <= sizes["model.onnx.data"]
+
+
+@pytest.mark.slow
+def test_a_model_over_2_gb(ship, path):
+    # Untouched zeros take no memory.
+    tables = [nn.Embedding.from_pretrained(torch.empty(2**17, 512)) for _ in range(9)]
+    tokens = torch.tensor([0, 5, 2**17 - 1])
+    for table in tables:
+        table.weight[tokens] = torch.randn(3, 512)
+    layers = {"tables": nn.ModuleList(tables), "head": nn.Linear(512, 4)}
+    model = Net(lambda net, x: net.head(sum(table(x) for table in net.tables)), **layers)
+    assert_same(ship(calibrated(model, tokens), tokens), model, tokens.flip(0))
+    data = path.with_name("model.onnx.data")
+    assert data.stat().st_size > 2**31
+    data.unlink()
+
+
+def test_bad_input_names_its_cause(path):
+    with pytest.raises(ValueError, match="not a prepared model"):
+        qatsync.export(nn.Linear(4, 2), X, path)
+    with pytest.raises(ValueError, match="does not run on the example"):
+        qatsync.export(_linear(), X.T, path)
+    with pytest.raises(ValueError, match="holds no tensor"):
+        qatsync.export(_linear(), 3, path)
+    with pytest.raises(TypeError, match="whose data would be fixed in the file"):
+        qatsync.export(_linear(), (X, types.SimpleNamespace(mask=X)), path)
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        qatsync.export(_linear(), X, path / "model.onnx")
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        qatsync.export(_linear(), X, path.parent)
+    diverged = _linear()
+    diverged.weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="weight holds NaN"):
+        qatsync.export(diverged, X, path)
+    assert not list(path.parent.iterdir())
