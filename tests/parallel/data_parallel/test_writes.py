@@ -198,6 +198,20 @@ def test_with_no_rule_the_first_replica_wins_with_one_warning(devices, name, is_
     assert model[0].seen.item() == 12
 
 
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+
+def test_a_helper_object_is_kept_if_the_replicas_agree_on_it():
+    model = Net(lambda self, x: setattr(self, "scaler", Scaler(x.max().item())) or x)
+    wrapper = qatsync.DataParallel(model, CPUS)
+    wrapper(torch.tensor([1.0, 3, 3]))
+    assert model.scaler.factor == 3
+    with warns_once("scaler"):
+        wrapper(torch.tensor([1.0, 3, 4]))
+
+
 def test_a_row_counter_is_not_silently_halved():
     def forward(self, x):
         self.rows += len(x)

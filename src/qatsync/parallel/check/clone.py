@@ -24,7 +24,7 @@ class _Cloner(Rebinder):
 
 def _copy_tensor(to_cpu: bool, tensor: Tensor, name: str) -> Tensor:
     if isinstance(tensor, nn.UninitializedBuffer):
-        return nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)
+        return nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)  # type: ignore[call-arg]
     if isinstance(tensor, nn.Parameter):
         return copy.deepcopy(tensor)
     return tensor.detach().to("cpu" if to_cpu else tensor.device, copy=True)

@@ -35,7 +35,17 @@ def agree(values: Sequence[Any]) -> bool:
     first = values[0]
     if isinstance(first, Tensor):
         return all(_same_tensor(first, value) for value in values[1:])
-    return all(value is first or (value == first) is True for value in values[1:])
+    return all(_same_object(first, value) for value in values[1:])
+
+
+def _same_object(first: Any, other: Any) -> bool:
+    if other is first or (other == first) is True:
+        return True
+    # A helper object that each replica built from the same settings.
+    if type(other) is not type(first) or not trees.is_record(first) or not vars(first):
+        return False
+    settings = [*vars(first).values(), *vars(other).values()]
+    return all(type(each) in trees.ATOMS for each in settings) and vars(first) == vars(other)
 
 
 def _same_tensor(first: Tensor, other: Tensor) -> bool:

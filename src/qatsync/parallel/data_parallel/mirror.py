@@ -94,7 +94,8 @@ class Mirror:
         word = torch.int32 if start % 4 == 0 and size % 4 == 0 else torch.uint8
         source = torch.empty(0, dtype=word, device=first.device)
         if size:
-            source.set_(first.untyped_storage(), start // word.itemsize, (size // word.itemsize,))
+            start, size = start // word.itemsize, size // word.itemsize
+            source.set_(first.untyped_storage(), start, (size,), (1,))
         piece = _Piece(group, source, [torch.empty_like(source, device=d) for d in devices])
         for row, words in zip(self.copies, piece.copies, strict=True):
             for index in group:

@@ -1,6 +1,6 @@
 """torch.ao's per-tensor observers quantize with the range they have just seen: show them all."""
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,13 +28,8 @@ def fused_observer(seat: Seat, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def share_observer(replica: nn.Module) -> None:
-    if _is_min_max(type(replica)):
+    if inherits(type(replica), "MinMaxObserver"):
         vars(replica)["forward"] = partial(_observe, replica.forward, replica)
-
-
-@lru_cache(maxsize=256)
-def _is_min_max(kind: Any) -> bool:
-    return inherits(kind, "MinMaxObserver")
 
 
 def _observe(forward: Any, observer: Any, x: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def cut(node: Any, axes: dict[Path, Any], share: Share, path: Path = (), axis: A
     if isinstance(node, Tensor):
         return take(node, axis, share)
     if isinstance(node, PackedSequence):
-        return node.to(share.device) if axis is None else _take_packed(node, share)
+        return trees.move(node, share.device) if axis is None else _take_packed(node, share)
     if axis == SAMPLES:
         if not isinstance(node, (list, tuple)):  # a NumPy array
             return node[list(share.rows)]

@@ -98,7 +98,8 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
 
 def move(node: Any, device: torch.device) -> Any:
     def one(leaf: Any) -> Any:
-        return leaf.to(device) if isinstance(leaf, (Tensor, PackedSequence)) else leaf
+        movable = isinstance(leaf, (Tensor, PackedSequence))
+        return leaf.to(device) if movable else leaf
 
     return map_leaves(one, node)
 

@@ -14,12 +14,13 @@ from qatsync.parallel.data_parallel.observers import fused_observer
 from qatsync.parallel.data_parallel.seat import Seat, current_seat, this_thread
 
 
-def _pad_packed(seat: Seat, data: Tensor, batch_sizes: Tensor, *rest: Any) -> Any:
+def _pad_packed(
+    seat: Seat, data: Tensor, batch_sizes: Tensor, batch_first: bool, padding: float, length: int
+) -> Any:
     """Pad to the longest sequence of the batch, not of the chunk."""
-    *options, length = rest
     if int(batch_sizes[0]) == seat.rows and seat.can_meet():
-        length = max(seat.exchange("pad_packed_sequence", lambda: rest[-1]))
-    return pad_packed_op(data, batch_sizes, *options, length)
+        length = max(seat.exchange("pad_packed_sequence", lambda: length))
+    return pad_packed_op(data, batch_sizes, batch_first, padding, length)
 
 
 def _native_batch_norm(seat: Seat, x: Tensor, *args: Any) -> Tensor:
