@@ -1,10 +1,11 @@
 import json
 import shutil
+import sys
 
+import onnx
 import onnxruntime
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional as F
 
 from qatsync import cli
@@ -27,9 +28,9 @@ def validation_set(data, about):
 
 
 def test_a_run_learns_and_leaves_its_files(finished):
-    assert {path.name for path in finished.iterdir()} == {
+    assert {path.name for path in finished.iterdir()} - {"tensorboard"} == {
         *("float.pth", "model_0.pth", "model_1.pth", "best.pth", "checkpoint.pth"),
-        *("metrics.jsonl", "tensorboard"),
+        "metrics.jsonl",
     }
     assert [row["top1"] > 90 for row in results(finished).values()] == [True] * 3
     epochs = [row["top1"] for row in records(finished, "val") if row["model"] == "qat"]
@@ -47,10 +48,69 @@ def test_the_float_row_is_the_float_models_score(finished, data):
 
 
 def test_tensorboard_shows_what_the_json_lines_hold(finished):
-    events = EventAccumulator(str(finished / "tensorboard")).Reload().Scalars("train/loss")
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    events = reader.EventAccumulator(str(finished / "tensorboard")).Reload().Scalars("train/loss")
     lines = records(finished, "train")
     assert [event.step for event in events] == [line["step"] for line in lines]
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in lines])
+
+
+def test_a_run_needs_no_tensorboard(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    train(data, tmp_path, "--epochs 1")
+    assert "tensorboard is not installed" in capsys.readouterr().out
+    assert results(tmp_path)["qat"]["images"] == 21
+
+
+def test_a_terminal_gets_progress_bars_for_step_lines(data, tmp_path, monkeypatch, capsys):
+    train(data, tmp_path, "--epochs 1")
+    assert "QAT epoch 0 [45/45]" in capsys.readouterr().out
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    train(data, tmp_path, "--epochs 1")
+    output = capsys.readouterr().out
+    assert "\rQAT epoch 0:   0%" in output
+    assert "[45/45]" not in output
+
+
+def test_the_seed_decides_the_run(data, tmp_path):
+    for name, seed in (("first", 3), ("again", 3), ("other", 4)):
+        train(data, tmp_path / name, f"--epochs 1 --seed {seed}")
+    assert_same_run(tmp_path / "first", tmp_path / "again")
+    assert results(tmp_path / "first")["qat"]["loss"] != results(tmp_path / "other")["qat"]["loss"]
+
+
+def test_test_only_scores_float_weights_and_their_calibration(finished, data, tmp_path, capsys):
+    train(data, tmp_path / "out", f"--test-only --weights {finished}/float.pth")
+    rows = [line.split()[0] for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert rows == ["float", "calibrated"]
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("target", ["onnxruntime-vnni", "tensorrt"])
+def test_the_target_reaches_the_file(finished, data, tmp_path, target):
+    train(data, tmp_path, f"--weights {finished}/float.pth --epochs 1 --lr 0.01 --target {target}")
+    assert cli.main(["export", f"{tmp_path}/best.pth"]) == 0
+    stored = onnx.load(tmp_path / "best.onnx").graph.initializer
+    arrays = [onnx.numpy_helper.to_array(tensor) for tensor in stored]
+    assert max(array.max() for array in arrays if array.dtype == "int8") == 127
+    assert any(array.dtype == "uint8" for array in arrays) == (target != "tensorrt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        *("mobilenet_v2", "mobilenet_v3_large", "resnet18", "resnext50_32x4d", "googlenet"),
+        *("inception_v3 --image-size 80", "shufflenet_v2_x0_5", "timm/test_efficientnet"),
+        "timm/test_vit --image-size 160",
+    ],
+)
+def test_stock_models_get_from_a_folder_to_a_file(data, tmp_path, model):
+    flags = f"--image-size 64 --model {model} --epochs 1 --lr 1e-4 -b 16 --export"
+    train(data, tmp_path, flags)
+    rows = results(tmp_path)
+    assert rows["exported"]["loss"] == pytest.approx(rows["qat"]["loss"], rel=0.1)
+    assert rows["exported"]["megabytes"] < 0.6 * rows["float"]["megabytes"]
 
 
 def test_calibration_alone_ends_in_a_file_that_export_writes_again(
