@@ -1,5 +1,9 @@
 """If one of these fails, a private torch API changed: fix its wrapper in _torch_private.py."""
 
+import inspect
+import sys
+
+import pytest
 import torch
 
 from qatsync import _torch_private as private
@@ -94,3 +98,136 @@ def test_packing_ops():
         rnn.pad_packed_sequence(rnn.pack_padded_sequence(torch.ones(2, 1), [2]))
     assert (private.pack_padded_op, 3) in seen
     assert (private.pad_packed_op, 5) in seen
+
+
+def test_function_mode_stack():
+    mode = torch.overrides.BaseTorchFunctionMode()
+    private.push_mode(mode)
+    assert (private.mode_count(), private.mode_at(0)) == (1, mode)
+    assert private.pop_mode() is mode
+    assert private.mode_count() == 0
+
+
+def test_trees():
+    tree = {"a": (1, [2])}
+    assert private.tree_leaves(tree) == [1, 2]
+    assert private.tree_map(str, tree) == {"a": ("1", ["2"])}
+
+
+def test_subclass_of():
+    class Marked(torch.Tensor):
+        pass
+
+    made = private.subclass_of(Marked, torch.empty(0), True)
+    assert (type(made), made.requires_grad) == (Marked, True)
+
+
+def test_batch_norm_base():
+    nn = torch.nn
+    assert issubclass(nn.BatchNorm3d, private.BatchNorm)
+    assert issubclass(nn.SyncBatchNorm, private.BatchNorm)
+    assert not issubclass(nn.InstanceNorm2d, private.BatchNorm)
+
+
+def test_hook_caller():
+    module, callers = torch.nn.Identity(), []
+    module.register_forward_pre_hook(lambda *_: callers.append(sys._getframe(1).f_code))
+    module.register_forward_hook(lambda *_: callers.append(sys._getframe(1).f_code))
+    module(0)
+    assert callers == [private.HOOK_CALLER] * 2
+
+
+@pytest.mark.parametrize(
+    "kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+)
+def test_has_hooks(kind):
+    module = torch.nn.Identity()
+    with getattr(module, f"register_{kind}")(print):
+        assert private.has_hooks(module)
+    assert not private.has_hooks(module)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_recomputer(reentrant):
+    runs = []
+
+    def function(x):
+        runs.append("function")
+        frame = sys._getframe(1)
+        while len(runs) == 1 and frame.f_code.co_filename == private.CHECKPOINT_FILE:
+            if found := private.checkpoint_recomputer(frame):
+                again = getattr(*found)
+                setattr(*found, lambda *args: runs.append("replacement") or again(*args))  # noqa: B023
+                break
+            frame = frame.f_back
+        return x.sin()
+
+    x = torch.ones((), requires_grad=True)
+    torch.utils.checkpoint.checkpoint(function, x, use_reentrant=reentrant).backward()
+    assert runs == ["function", "replacement", "function"]
+
+
+def test_what_a_mode_and_a_marked_function_see_under_the_compiler():
+    notes = []
+
+    @private.run_while_tracing
+    def note(is_checkpoint):
+        notes.append(is_checkpoint)
+
+    class Note(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            note(func is private.TRACED_CHECKPOINT)
+            return func(*args, **(kwargs or {}))
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def function(x):
+        with Note():
+            return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False)
+
+    function(torch.ones(1))
+    assert True in notes
+    notes.clear()
+    function(torch.ones(1))
+    assert not notes
+
+
+def test_children_and_compiled_wrappers():
+    model = torch.nn.Sequential(torch.nn.ReLU())
+    assert (private.child_module(model, "0"), private.child_module(model, "1")) == (model[0], None)
+    assert private.compiled_original(torch.compile(model, backend="eager")) is model
+    assert private.compiled_original(model) is None
+
+
+def test_tensor_version_follows_writes_through_a_view():
+    x = torch.zeros(2)
+    before = private.tensor_version(x)
+    x[:1].add_(1)
+    assert private.tensor_version(x) > before
+
+
+def test_the_methods_behind_conversion_and_replication():
+    module, calls = torch.nn.Linear(1, 1), []
+    vars(module)[private.CONVERT_METHOD] = calls.append
+    torch.nn.Sequential(module).double()
+    assert module.weight.dtype == torch.float32
+    assert private.convert_tensors(module, *calls).weight.dtype == torch.float64
+    assert private.REPLICATE_METHOD in inspect.getsource(torch.nn.parallel.replicate)
+    assert private.shallow_replica(module).in_features == 1
+
+
+def test_without_dispatch():
+    seen = []
+
+    class Note(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    attend = torch.nn.functional.multi_head_attention_forward
+    x, weights = torch.ones(1, 1, 2), (torch.ones(6, 2), None, None, None, False, 0.0)
+    args = x, x, x, 2, 1, *weights, torch.ones(2, 2), None
+    with Note():
+        output = private.without_dispatch(attend)(*args)
+    assert attend not in seen
+    assert seen.count(torch.nn.functional.linear) == 2
+    torch.testing.assert_close(output, attend(*args))

@@ -21,7 +21,7 @@ def run(model, inputs):
 
 
 def warmed(kind):
-    """Untrained batch norms let the signal die out in eval mode; one batch gives them statistics."""
+    """Untrained batch norms let the signal die out in eval mode, so give them statistics."""
     model = kind.build().train()
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):

@@ -12,7 +12,10 @@ from qatsync.model import macs, ops, recurrent
 from qatsync.model.graph import Graph, Key, Node, Source, Use
 from qatsync.model.ops import Op, Span
 from qatsync.model.plan import Layer
+from qatsync.model.preserve import own_tensors
 from qatsync.quant.reference import extremes
+
+Names = frozenset[str]
 
 
 @dataclass
@@ -22,7 +25,7 @@ class _Value:
     producer: Key | None = None
     first_use: Use | None = None
     # For what does not depend on the model's input: the parameters that it is made from.
-    constant_of: frozenset[str] | None = None
+    constant_of: Names | None = None
     layer_input: tuple[Tensor, int] | None = field(default=None, repr=False)
 
 
@@ -31,22 +34,25 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 class DataFlow:
-    def __init__(self, model: nn.Module, inputs: Any) -> None:
+    """A tensor of unknown origin counts as data, so that it is never taken for a weight."""
+
+    def __init__(self, model: nn.Module) -> None:
         self.graph = Graph()
         self._held = WeakIdKeyDictionary()
+        self._first_readers: dict[str, str] = {}
+        for tensor in own_tensors(model):
+            self._hold(tensor, _Value(constant_of=frozenset()))
         for name, parameter in model.named_parameters():
             self._hold(parameter, _Value(constant_of=frozenset([name])))
-        for tensor in tensors_in(inputs):
-            self._hold(tensor, _Value())
 
     def _hold(self, tensor: Tensor, value: _Value) -> None:
         self._held[tensor] = value, tensor_version(tensor)
 
     def _value(self, tensor: Tensor) -> _Value:
         if tensor not in self._held:
-            self._hold(tensor, _Value(constant_of=frozenset()))
+            self._hold(tensor, _Value())
         value, version = self._held[tensor]
-        if version != tensor_version(tensor):  # written through a view or an index
+        if version != tensor_version(tensor):  # written through a view
             self._escape(value)
             value = _Value(constant_of=value.constant_of or None)
             self._hold(tensor, value)
@@ -56,47 +62,65 @@ class DataFlow:
         if value.producer is not None:
             self.graph.nodes[value.producer].escapes = True
 
-    def returned(self, output: Any) -> None:
-        for tensor in tensors_in(output):
+    def kept(self, tensors: list[Tensor]) -> None:
+        """Note that something other than an op of the table will read these."""
+        for tensor in tensors:
             self._escape(self._value(tensor))
 
-    def run_other(self, module: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run an op that takes no number."""
+    def returned(self, output: Any, depth: int = 3) -> None:
+        """The same for the model's output, which may be made of any classes."""
+        self.kept(tensors_in(output))
+        for leaf in tree_leaves(output) if depth else ():
+            if not isinstance(leaf, Tensor | nn.Module | type):
+                items = list(leaf.values()) if isinstance(leaf, dict) else []
+                self.returned([*items, *getattr(leaf, "__dict__", {}).values()], depth - 1)
+
+    def run_other(
+        self, module: str, func: Any, args: Any, kwargs: dict[str, Any], in_hook: bool
+    ) -> Any:
+        """Run an op that takes no number. Hooks come and go, so merely looking moves no site."""
         inputs = tensors_in((args, kwargs))
         values = [self._value(tensor) for tensor in inputs]
         versions = [tensor_version(tensor) for tensor in inputs]
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "an op")
-        if name == "__setitem__":
-            self.returned(args[2:])
-        outputs = tensors_in(result)
+        outputs = inputs[:1] if name == "__setitem__" else tensors_in(result)
         if not outputs or (
             inputs and result is inputs[0] and tensor_version(result) == versions[0]
         ):
             return result
         if inputs and ops.only_moves_values(func, kwargs):
-            made = values[0]
-            if made.producer is not None:
-                self.graph.nodes[made.producer].moved = True
-        else:
-            made = _Value(constant_of=_constant_of(values))
-            for value in values:
-                self._escape(value)
-            if made.constant_of is None:
-                self._note_float_op(module, name, values, macs.of_other(func, args, kwargs, result))
+            source = values[0]
+            if source.producer is not None and not in_hook:
+                self.graph.nodes[source.producer].moved = True
+            for tensor in outputs:
+                # Parts of a tensor, such as queries and values, may differ widely in size.
+                part = _Value(source.producer, constant_of=source.constant_of)
+                self._hold(tensor, part if ops.takes_a_part(func) else source)
+            return result
+        for value in () if in_hook else values:
+            self._escape(value)
+        constant_of = _constant_of(values)
+        count = 0 if constant_of is not None else macs.of_other(func, args, kwargs, result)
+        self._note_readers(name, values, is_product=count > 0)
+        if count:
+            self._note_product(f"{module}:{name}", count, macs.why_float(name, _has_weight(values)))
         for tensor in outputs:
-            self._hold(tensor, made if made.producer or len(outputs) == 1 else _fresh(made))
+            self._hold(tensor, _Value(constant_of=constant_of))
         return result
 
-    def _note_float_op(self, module: str, name: str, values: list[_Value], count: int) -> None:
+    def _note_readers(self, name: str, values: list[_Value], is_product: bool = False) -> None:
+        """A parameter that meets data here stays in float, unless a layer takes it as well."""
+        meets_data = _constant_of(values) is None
         for value in values:
             for parameter in value.constant_of or ():
-                self.graph.readers.setdefault(parameter, name)
-        if count:
-            label = f"{module}:{name}"
-            before = self.graph.products.get(label, Layer(label, 0)).macs
-            reason = macs.why_float(name, any(value.constant_of for value in values))
-            self.graph.products[label] = Layer(label, before + count, reason)
+                first = self._first_readers.setdefault(parameter, name)
+                if meets_data:
+                    self.graph.readers.setdefault(parameter, name if is_product else first)
+
+    def _note_product(self, label: str, count: int, reason: str) -> None:
+        before = self.graph.products.get(label, Layer(label, 0)).macs
+        self.graph.products[label] = Layer(label, before + count, reason)
 
     def run_op(self, key: Key, op: Op, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Run an op of the table, and add it to the graph."""
@@ -110,42 +134,47 @@ class DataFlow:
             if value.producer is not None:
                 self.graph.nodes[value.producer].users.add(Use(key, position))
         node.plain = _is_plain(op, args, values[0])
-        others = [t for t in tensors_in((args, kwargs)) if not any(t is given for given in inputs)]
-        self.returned(others)
-        made = _Value(key, constant_of=_constant_of([*values, *map(self._value, others)]))
+        others = tensors_in((ops.with_activations(op, args, [None] * len(inputs)), kwargs))
+        self.kept(others)
+        operands = [*values, *map(self._value, others)]
+        self._note_readers(op.kind, operands)
+        made = _Value(key, constant_of=_constant_of(operands))
         result = func(*args, **kwargs)
         if op.role in ("weighted", "recurrent"):
-            self._note_weights(node, args, result)
-        if op.role == "weighted" and op.bias is not None and op.axis == 0:
-            if result.dim() == args[op.weight].dim():
-                made.layer_input = inputs[0], tensor_version(inputs[0])
+            self._note_weights(node, args, values[0], result)
+        can_fold = op.role == "weighted" and op.bias is not None and op.axis == 0
+        if can_fold and result.dim() == args[op.weight].dim():
+            made.layer_input = inputs[0], tensor_version(inputs[0])
         if isinstance(result, Tensor):
             node.widen(_span(None, result))
         for tensor in tensors_in(result):
             self._hold(tensor, made if tensor is result else _Value())
         return result
 
-    def _note_weights(self, node: Node, args: list[Any], result: Any) -> None:
+    def _note_weights(self, node: Node, args: list[Any], data: _Value, result: Any) -> None:
         op = node.op
         weights = recurrent.matrices(args) if op.role == "recurrent" else [args[op.weight]]
-        node.macs = macs.of_layer(op, args, weights, result)
         made_of = [self._value(weight).constant_of for weight in weights]
-        is_matrix = weights[0].dim() == 2 or (op.kind.startswith("conv") and weights[0].dim() > 2)
-        if all(made_of) and is_matrix:
+        node.why_float = macs.why_no_layer(op, data.constant_of, made_of, weights[0])
+        if node.why_float != macs.BOTH_CONSTANTS:
+            node.macs = macs.of_layer(op, args, weights, result)
+        if not node.why_float:
             node.weight_shape = tuple(weights[0].shape)
             self.graph.readers.update({name: "" for names in made_of for name in names or ()})
 
 
-def _fresh(value: _Value) -> _Value:
-    return _Value(constant_of=value.constant_of)
+def _has_weight(values: list[_Value]) -> bool:
+    return any(value.constant_of for value in values)
 
 
-def _constant_of(values: list[_Value]) -> frozenset[str] | None:
+def _constant_of(values: list[_Value]) -> Names | None:
     names = [value.constant_of for value in values]
     return None if None in names else frozenset().union(*(each or () for each in names))
 
 
 def _span(slot: int | None, tensor: Tensor) -> dict[int | None, Span]:
+    if not ops.is_dense_float(tensor):
+        return {}
     negated_low, high = extremes(tensor).tolist()
     return {slot: (-negated_low, high)} if math.isfinite(high) else {}
 

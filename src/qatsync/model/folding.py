@@ -22,6 +22,15 @@ if TYPE_CHECKING:
 
 
 _EMPTY = torch.empty(0, device="cpu")
+_DIM_GETTERS = (Tensor.dim, Tensor.ndim.__get__)  # type: ignore[attr-defined]
+Context = tuple[bool, torch.dtype | None]
+
+
+def _context(x: Tensor) -> Context:
+    """Whether gradients are on, and autocast's dtype if that is."""
+    kind = x.device.type
+    casts = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.is_grad_enabled(), torch.get_autocast_dtype(kind) if casts else None
 
 
 class LayerCall:
@@ -37,6 +46,7 @@ class LayerCall:
         self.func = func
         self.args = args
         self.rest = rest
+        self.context: Context = (True, None)  # set if the layer is left to run later
 
     def run(self, norm: Norm | None) -> Tensor:
         assert self.arithmetic is not None
@@ -55,7 +65,6 @@ class _StandIn(Tensor):
 
     layer: LayerCall
     version: int
-    grad_enabled: bool
     output: Tensor | None = None
 
     def unread_layer(self) -> LayerCall | None:
@@ -72,7 +81,15 @@ class _StandIn(Tensor):
 
     def settle(self) -> Tensor:
         if (layer := self.unread_layer()) is not None:
-            with torch.set_grad_enabled(self.grad_enabled):
+            grad, dtype = layer.context
+            if grad and not (private.forward_grad_enabled() or torch.is_inference_mode_enabled()):
+                raise RuntimeError(
+                    f"qatsync: the output of {layer.step.name} went into a reentrant checkpoint or "
+                    "an autograd.Function that prepare did not see; turn that on before prepare, "
+                    "or pass use_reentrant=False"
+                )
+            autocast = torch.autocast(layer.args[0].device.type, dtype, dtype is not None)
+            with torch.set_grad_enabled(grad), autocast:
                 self.output = layer.run(None)
         assert self.output is not None
         return self.output
@@ -81,7 +98,7 @@ class _StandIn(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is Tensor.dim:  # batch norm modules check it
+        if func in _DIM_GETTERS:  # batch norm modules check it
             return args[0].layer.args[0].dim()
         return func(*settled(args), **{key: settle(arg) for key, arg in (kwargs or {}).items()})
 
@@ -104,6 +121,7 @@ def defer(frame: "Frame", fold: Fold, layer: LayerCall) -> Tensor:
     x, weight = layer.args[:2]
     if owner is None or x.dim() != weight.dim():
         return layer.run(None)
+    layer.context = _context(x)
     if torch.compiler.is_compiling():
         output = layer.run(None)
         owner.traced_layer = output, layer
@@ -111,7 +129,6 @@ def defer(frame: "Frame", fold: Fold, layer: LayerCall) -> Tensor:
     # Code that bypasses __torch_function__ gets an empty tensor, and fails rather than misreads.
     stand_in = private.subclass_of(_StandIn, _EMPTY, torch.is_grad_enabled())
     stand_in.layer, stand_in.version = layer, private.tensor_version(x)
-    stand_in.grad_enabled = torch.is_grad_enabled()
     return stand_in
 
 
@@ -138,6 +155,11 @@ def _owner(frame: "Frame", fold: Fold) -> "Frame | None":
 
 def deferred_layer(frame: "Frame", x: Tensor) -> LayerCall | None:
     """The layer whose output ``x`` is, if that was left for this batch norm to run."""
+    layer = _layer_of(frame, x)
+    return layer if layer is not None and layer.context == _context(layer.args[0]) else None
+
+
+def _layer_of(frame: "Frame", x: Tensor) -> LayerCall | None:
     if not torch.compiler.is_compiling():
         return x.unread_layer() if type(x) is _StandIn else None
     owner: Frame | None = frame

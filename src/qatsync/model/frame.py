@@ -112,6 +112,8 @@ class Frame(modes.ModuleMode):
 
     def check_counts(self) -> None:
         """Ops are told apart by number, so one more or fewer may have shifted the others."""
+        if self.table.problem:
+            self._warn("forward", self.table.problem)
         for kind, series in self.table.ops.items():
             count = self.counts.get(kind, 0)
             if count and not series.loop and count not in series.lengths:

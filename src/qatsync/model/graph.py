@@ -42,6 +42,7 @@ class Node:
     escapes: bool = False  # the output is also returned, or read by an op outside the table
     moved: bool = False  # the output is also reshaped, pooled or the like
     weight_shape: tuple[int, ...] | None = None  # None if the op has no learned weight
+    why_float: str = ""  # why it has none, for a product
     macs: int = 0
     plain: bool = True  # a norm that can be folded, or a clamp whose range holds 0
     spans: dict[int | None, Span] = field(default_factory=dict)  # of inputs; None for the output
@@ -60,13 +61,13 @@ class Node:
         self.moved |= other.moved
         self.plain &= other.plain
         if other.weight_shape is None:
-            self.weight_shape = None
+            self.weight_shape, self.why_float = None, self.why_float or other.why_float
         self.widen(other.spans)
 
 
 @dataclass
 class Numbering:
-    """For the ops of one kind, or the calls of one child, in one forward: each one's eval number."""
+    """The eval number of each op of one kind, or each call of one child, in one forward."""
 
     numbers: list[int | None]  # None for what runs only in training
     lengths: set[int]
@@ -116,4 +117,5 @@ class Graph:
         self.checkpointing |= other.checkpointing
         self.ends |= other.ends
         self.products = other.products | self.products
-        self.readers = other.readers | self.readers
+        for name, reader in other.readers.items():
+            self.readers[name] = reader and self.readers.get(name, reader)

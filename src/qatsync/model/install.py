@@ -100,7 +100,7 @@ _merging = threading.Lock()
 def _replicate(module: nn.Module, root: Root, placed: Placed, *_: Any) -> nn.Module:
     """torch.nn.DataParallel's copy of the root, whose methods still point at the original."""
     replica = private.shallow_replica(module)
-    vars(replica)["forward"] = functools.partial(_run_replica, replica, root)
+    replica.forward = functools.partial(_run_replica, replica, root)
     return replica
 
 

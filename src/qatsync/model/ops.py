@@ -87,7 +87,10 @@ _ROWS: list[tuple[Op, Sequence[Callable[..., Any]]]] = [
     (_in_place(_ADD), [Tensor.add_, Tensor.__iadd__]),
     (_MUL, [torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__]),
     (_in_place(_MUL), [Tensor.mul_, Tensor.__imul__]),
-    (Op("cat", "integer", {"tensors": ()}, listed=True), [torch.cat, torch.concat]),
+    (
+        Op("cat", "integer", {"tensors": ()}, listed=True),
+        [torch.cat, torch.concat, torch.concatenate],
+    ),
     (_SIGMOID, [torch.sigmoid, Tensor.sigmoid]),
     (_in_place(_SIGMOID), [torch.sigmoid_, Tensor.sigmoid_]),
     (
@@ -115,11 +118,12 @@ MODULES: list[tuple[tuple[type, ...], Op]] = [
 # Ops whose results hold only values of their first argument, so that what was quantized still is.
 # Dropout counts, since placement follows the eval-mode graph.
 _MOVERS = """
-    __getitem__ channel_shuffle chunk clone contiguous detach expand expand_as flatten flip
-    max_pool1d max_pool2d max_pool3d movedim narrow permute pixel_shuffle pixel_unshuffle reshape
-    reshape_as select split squeeze transpose unbind unflatten unsqueeze view view_as
+    channel_shuffle clone contiguous detach expand expand_as flatten flip max_pool1d max_pool2d
+    max_pool3d movedim permute pixel_shuffle pixel_unshuffle reshape reshape_as squeeze transpose
+    unflatten unsqueeze view view_as
 """
-_MOVER_NAMES = frozenset(_MOVERS.split())
+_PART_NAMES = frozenset(["__getitem__", "chunk", "narrow", "select", "split", "unbind"])
+_MOVER_NAMES = _PART_NAMES.union(_MOVERS.split())
 
 
 def only_moves_values(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
@@ -128,6 +132,10 @@ def only_moves_values(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     if func is F.interpolate:
         return kwargs.get("mode", "nearest") == "nearest"
     return getattr(func, "__name__", "") in _MOVER_NAMES
+
+
+def takes_a_part(func: Callable[..., Any]) -> bool:
+    return getattr(func, "__name__", "") in _PART_NAMES
 
 
 def bind(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -143,7 +151,7 @@ def activations(op: Op, args: list[Any]) -> list[Any]:
     return list(args[0]) if op.listed else [args[position] for position in op.data]
 
 
-def with_activations(op: Op, args: list[Any], values: list[Tensor]) -> list[Any]:
+def with_activations(op: Op, args: list[Any], values: list[Any]) -> list[Any]:
     if op.listed:
         return [values, *args[1:]]
     args = list(args)
@@ -153,15 +161,17 @@ def with_activations(op: Op, args: list[Any], values: list[Tensor]) -> list[Any]
 
 
 def counts(op: Op, args: list[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether a call takes a number in its module. Index and scalar arithmetic does not."""
+    """Whether a call takes a number in its module. Index and scalar arithmetic does not.
+
+    Parameters count like any float tensor, which is what replicas and ``functional_call`` see.
+    """
     if "out" in kwargs or "alpha" in kwargs or "beta" in kwargs:
         return False
-    for value in activations(op, args):
-        if not isinstance(value, Tensor) or not value.is_floating_point():
-            return False
-        if op.role == "integer" and isinstance(value, nn.Parameter):
-            return False
-    return True
+    return all(map(is_dense_float, activations(op, args)))
+
+
+def is_dense_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
 
 
 def has_weight(op: Op, args: list[Any]) -> bool:

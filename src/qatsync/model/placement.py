@@ -115,6 +115,7 @@ class Placement:
     def _choose_skip_connections(self) -> None:
         """A residual add joins the kernel of the convolution before it if its skip is quantized."""
         convs = {self._folds.get(key, key): key for key in self.nodes if key.kind == "conv"}
+        features = self._features()
         for key, node in self.nodes.items():
             if key.kind != "add" or (grid := self._byte_grid(key)) is None:
                 continue
@@ -130,7 +131,19 @@ class Placement:
                 # Of two convolutions, the shortcut is the one whose input was made first.
                 order = {k: i for i, k in enumerate(self.nodes)} if len(mains) > 1 else {}
                 _, main = max(mains, key=lambda m: self._input_age(m[0], order))
-                self._inputs[Use(key, 1 - main)] = grid
+                if node.inputs[1 - main] <= features:  # a mask or a position table is no skip
+                    self._inputs[Use(key, 1 - main)] = grid
+
+    def _features(self) -> set[Source]:
+        """The values that layers take, and those that come from one through ops of the table."""
+        features = {s for use in self._inputs for s in self.nodes[use.key].inputs[0]}
+        derived: set[Key | None] = set()
+        for key, node in self.nodes.items():
+            sources = {source for sources in node.inputs for source in sources}
+            features |= {source for source in sources if source.producer in derived}
+            if node.op.role in ("weighted", "norm") or sources <= features:
+                derived.add(key)
+        return features
 
     def _input_age(self, key: Key, order: dict[Key, int]) -> int:
         return min(order.get(source.first_use.key, 0) for source in self.nodes[key].inputs[0])
@@ -150,7 +163,8 @@ class Placement:
         step = Step(name, inputs if any(inputs) else ())
         if key in self._integer and node.op.role == "gated":
             low, high = (0.5 + math.tanh(end / 2) / 2 for end in node.spans.get(0, (0, 0)))
-            step = replace(step, gate=self._site(f"{name}.gate", self._inputs[key, 0], (low, high)))
+            gate_grid = self._inputs[Use(key, 0)]
+            step = replace(step, gate=self._site(f"{name}.gate", gate_grid, (low, high)))
         if key in self._outputs:
             user = self._only_user(key)
             limits = UNBOUNDED if user is None else self.nodes[user].op.limits
@@ -188,7 +202,7 @@ class Placement:
         if (source.first_use, grid) not in self._shared:
             self._shared[source.first_use, grid] = self._site(name, grid, None)
         site = self._shared[source.first_use, grid]
-        # Users may read different slices of the value.
+        # Users may read the value pooled or padded.
         self.spans[site.row] = _union(self.spans[site.row], node.spans.get(use.position))
         return site
 
@@ -201,10 +215,13 @@ class Placement:
     def _fold(self, key: Key) -> Fold | None:
         if (norm := self._folds.get(key)) is None:
             return None
-        depth = _common_depth(key.path, norm.path)
+        depth, name = _common_depth(key.path, norm.path), module_of(norm.path)
+        # A module with two names may go by one that does not lead through its caller.
+        while depth and not f"{name}.".startswith(f"{module_of(key.path[:depth])}."):
+            depth -= 1
         between = {path[:n] for path in (key.path, norm.path) for n in range(depth, len(path) + 1)}
-        owner, name = module_of(key.path[:depth]), module_of(norm.path)
-        if between & self._checkpointing or not f"{name}.".startswith(f"{owner}." if owner else ""):
+        owner = module_of(key.path[:depth])
+        if between & self._checkpointing:
             return None
         return Fold(len(key.path) - depth, tuple(filter(None, name[len(owner) :].split("."))))
 

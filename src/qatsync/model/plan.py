@@ -83,6 +83,7 @@ class Table:
     children: dict[str, "Series[Scope]"] = field(default_factory=dict)
     # How far the counters have got when forward reaches a public method such as forward_features.
     entries: dict[str, dict[str, int]] = field(default_factory=dict)
+    problem: str = ""  # if set, prepare did not foresee this call, and this is what follows
 
 
 @dataclass(frozen=True)

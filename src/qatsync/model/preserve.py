@@ -8,8 +8,10 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from qatsync._torch_private import tree_leaves
 from qatsync.model.methods import WANTED_MODE
 
 
@@ -20,6 +22,7 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[0][1])  # some layers do work in it, such as merging an adapter
         for module, mode in modes:
             vars(module)[WANTED_MODE if WANTED_MODE in vars(module) else "training"] = mode
 
@@ -28,7 +31,7 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
 def untouched(model: nn.Module) -> Iterator[None]:
     """Undo what forward does to attributes, buffers and the random state."""
     containers = [(held, held.copy()) for module in model.modules() for held in _containers(module)]
-    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    buffers = [(t, t.detach().clone()) for t in own_tensors(model) if t.layout == torch.strided]
     try:
         with _random_state_kept(model):
             yield
@@ -44,6 +47,12 @@ def untouched(model: nn.Module) -> Iterator[None]:
                     buffer.copy_(value)
 
 
+def own_tensors(model: nn.Module) -> list[Tensor]:
+    """The buffers, and the tensors that are plain attributes."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return [*model.buffers(), *(value for value in attributes if isinstance(value, Tensor))]
+
+
 def _containers(module: nn.Module) -> list[Any]:
     attributes = vars(module)
     return [attributes, *(held for held in attributes.values() if type(held) in (list, dict, set))]
@@ -54,6 +63,8 @@ def _random_state_kept(model: nn.Module) -> Iterator[None]:
     devices = {t.device for t in chain(model.parameters(), model.buffers())}
     accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
     numpy = sys.modules.get("numpy")
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    generators = [(g, g.get_state()) for g in attributes if isinstance(g, torch.Generator)]
     python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
     try:
         kind = accelerators[0].type if accelerators else "cuda"
@@ -61,5 +72,59 @@ def _random_state_kept(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         random.setstate(python_state)
+        for generator, state in generators:
+            generator.set_state(state)
         if numpy:
             numpy.random.set_state(numpy_state)
+
+
+@contextmanager
+def parameters_kept(model: nn.Module) -> Iterator[None]:
+    """Undo writes to parameters, as codebooks and data-dependent initialisation make them."""
+    parameters = [(p, p.data) for p in model.parameters() if p.layout == torch.strided]
+    backups = _Backups([data for _, data in parameters])
+    try:
+        with backups:
+            yield
+    finally:
+        for data, before in backups.made:
+            data.copy_(before)
+        for parameter, data in parameters:
+            if not parameter.is_set_to(data):
+                parameter.data = data
+
+
+class _Backups(TorchFunctionMode):
+    """Copies a tensor just before it is written to, since copying all would double the model."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.made: list[tuple[Tensor, Tensor]] = []
+        self.unwritten: dict[int, list[Tensor]] = {}
+        for tensor in tensors:
+            self.unwritten.setdefault(_storage(tensor), []).append(tensor)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for target in _written_by(func, args, kwargs):
+            if isinstance(target, Tensor):
+                self.made += [(t, t.clone()) for t in self.unwritten.pop(_storage(target), [])]
+        return func(*args, **kwargs)
+
+
+def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    name = getattr(func, "__name__", "")
+    if kwargs.get("max_norm") is not None:  # embeddings renormalise the rows that they read
+        return list(args[1:2])
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        return tree_leaves([*args, *kwargs.values()][:1])
+    return tree_leaves(kwargs["out"]) if "out" in kwargs else []
+
+
+def _storage(tensor: Tensor) -> int:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    try:
+        return tensor.untyped_storage().data_ptr() if is_plain else id(tensor)
+    except RuntimeError:  # inside vmap
+        return id(tensor)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def _weight_list(args: Sequence[Any]) -> int | None:
-    """Where a whole-sequence op has its weights: after the state, packed or not. Cells have none."""
+    """Where a whole-sequence op lists its weights, packed or not. Cells have no list."""
     if len(args) <= 6:
         return None
     return 3 if isinstance(args[3], list | tuple) else 2

@@ -71,6 +71,8 @@ def _load(
         entries[prefix + _CLIPS] = entries[prefix + _CLIPS].to(root.qatsync_clips.dtype)
     if (spans := entries.get(prefix + "qatsync_ranges")) is not None:
         entries[prefix + "qatsync_ranges"] = _checked(spans).to(root.qatsync_ranges.dtype)
+    if (updates := entries.get(prefix + "qatsync_updates")) is not None:
+        entries[prefix + "qatsync_updates"] = updates.to(torch.int64)
     if prefix + _FROZEN in entries:
         set_frozen(root, *entries.pop(prefix + _FROZEN).tolist())
     root._qatsync_pending.fill_(NOTHING)
@@ -93,16 +95,16 @@ def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
 
 def _read_header(stored: Tensor) -> dict[str, Any]:
     try:
-        header = json.loads(bytes(int(byte) for byte in stored.tolist()))
-        version = header["version"]
-    except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f"the state dict's {_HEADER} is damaged: {error}") from error
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"the state dict has format version {version}, and this qatsync reads up to "
-            f"{FORMAT_VERSION}; upgrade qatsync"
-        )
-    return header
+        # Averaging state dicts turns the bytes into floats.
+        header = json.loads(bytes(round(byte) for byte in stored.tolist()))
+        if header["version"] <= FORMAT_VERSION:
+            return {key: header[key] for key in ("target", "sites", "clips")}
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        raise ValueError(f"the state dict's {_HEADER} is damaged: {error!r}") from error
+    raise ValueError(
+        f"the state dict has format version {header['version']}, and this qatsync reads up to "
+        f"{FORMAT_VERSION}; upgrade qatsync"
+    )
 
 
 def _checked(spans: Tensor) -> Tensor:
@@ -128,6 +130,11 @@ def _match_rows(
     shared = [row for row, name in enumerate(own) if name in rows]
     for key in _TABLES:
         if prefix + key in entries:
+            if (size := len(entries[prefix + key])) != max(len(stored), 1):
+                raise ValueError(
+                    f"the state dict's {_HEADER} names {len(stored)} sites, and its {key} has "
+                    f"{size}; they come from different models"
+                )
             table = getattr(root, key).clone()
             table[shared] = entries[prefix + key][[rows[own[row]] for row in shared]].to(table)
             entries[prefix + key] = table

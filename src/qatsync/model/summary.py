@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from qatsync.model import macs
 from qatsync.model.graph import Graph, Key, module_of
 from qatsync.model.placement import Placement
 from qatsync.model.plan import Layer
 from qatsync.model.state import roots
+
+_ELEMENTWISE = ("add", "cat", "mul", "repeat", "sub")
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,13 @@ def list_layers(model: nn.Module, graph: Graph, placement: Placement) -> tuple[L
     for name, parameter in model.named_parameters():
         owner, _, own_name = name.rpartition(".")
         reader = graph.readers.get(name)
-        if parameter.dim() < 2 or "weight" not in own_name or reader == "":
+        # Position tables and the like are only added to data, which is no work to speak of.
+        is_weight = reader is None or "weight" in own_name or reader not in _ELEMENTWISE
+        if parameter.dim() < 2 or reader == "" or not is_weight:
             continue
-        if reader is not None:
+        if reader in ("matmul", "addmm", "linear", "conv"):
+            reason = f"the '{reader}' that reads it stays in float"
+        elif reader is not None:
             reason = f"'{reader}' has no quantized form"
         elif owner in graph.train_modules and owner not in evaluated:
             reason = "it runs only in training"
@@ -69,6 +74,5 @@ def list_layers(model: nn.Module, graph: Graph, placement: Placement) -> tuple[L
 
 def _why_float(placement: Placement, key: Key) -> str | None:
     if placement.nodes[key].weight_shape is None:
-        is_product = key.kind in ("matmul", "addmm")
-        return macs.BOTH_ACTIVATIONS if is_product else "its weight is not a learned constant"
+        return placement.nodes[key].why_float
     return None if placement.is_quantized_layer(key) else "the recipe keeps it in float"

@@ -98,11 +98,14 @@ def add_unreached_layers(graph: Graph, model: nn.Module) -> None:
     """Give nodes to layers that no example ran, since state cannot be added later."""
     reached = {module_of(path) for path in graph.eval_calls} | graph.train_modules
     names = {id(parameter): name for name, parameter in model.named_parameters()}
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     for name, module in model.named_modules():
         op, calls = _op_of(module)
         weight = next((p for p in module.parameters() if p.dim() > 1), None)
-        if op is None or weight is None or name in reached or names[id(weight)] in graph.readers:
+        if op is None or weight is None or name in reached:
             continue
+        if names[id(weight)] in graph.readers and owners[id(weight)] == 1:
+            continue  # its caller runs the op itself, as attention does for its out_proj
         path = ((name, 0),)
         graph.readers.update({names[id(parameter)]: "" for parameter in module.parameters()})
         numbering = Numbering(list(range(calls)), set(range(calls + 1)), 0)

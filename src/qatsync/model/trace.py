@@ -2,20 +2,23 @@
 
 import inspect
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
 from qatsync.model import methods, modes, ops
-from qatsync.model.dataflow import DataFlow
+from qatsync.model.dataflow import DataFlow, tensors_in
 from qatsync.model.graph import Graph, Key, Path, module_of
 from qatsync.model.install import can_wrap
-from qatsync.model.preserve import untouched
+from qatsync.model.preserve import parameters_kept, untouched
 
 Line = tuple[CodeType, int] | None
 _NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
@@ -35,6 +38,18 @@ class Trace:
     calls: dict[Path, Call]
 
 
+class _Outside(modes.ModuleMode):
+    """Sees the root's own hooks, which may compute its weight."""
+
+    def __init__(self, flow: DataFlow) -> None:
+        self.flow = flow
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return self.flow.run_other("", func, args, kwargs or {}, in_hook=True)
+
+
 class _Watcher(modes.ModuleMode):
     def __init__(self, module: nn.Module, path: Path, flow: DataFlow, trace: Trace) -> None:
         self.module, self.path, self.flow, self.trace = module, path, flow, trace
@@ -47,21 +62,21 @@ class _Watcher(modes.ModuleMode):
         if func in modes.COMPOSITES:
             with self:
                 return modes.COMPOSITES[func](*args, **kwargs)
+        callers = modes.callers(1)
+        in_hook = any(caller.f_code is private.HOOK_CALLER for caller in callers)
         if (op := ops.OPS.get(func)) is not None:
             bound, rest = ops.bind(op, args, kwargs)
-            callers = modes.callers(1)
-            in_hook = any(caller.f_code is private.HOOK_CALLER for caller in callers)
             if ops.counts(op, bound, rest) and not in_hook:
                 if op.role == "norm" and bound[1] is not None:
                     # One value per channel has no batch statistics, but is a fine example.
                     bound[5] = bound[5] and bound[0].numel() > bound[0].shape[1]
                 key = Key(self.path, op.kind, self.number(op.kind, callers))
                 return self.flow.run_op(key, op, func, bound, rest)
-        return self.flow.run_other(module_of(self.path), func, args, kwargs)
+        return self.flow.run_other(module_of(self.path), func, args, kwargs, in_hook)
 
     def number(self, label: str, callers: list[FrameType]) -> int:
         """Note where a call comes from, and give it the next number of its label."""
-        entry_points = _public_methods(type(self.module))
+        entry_points = _public_methods(cast(Any, type(self.module)))
         for caller in callers:
             if caller.f_code.co_filename == private.CHECKPOINT_FILE:
                 self.trace.graph.checkpointing.add(self.path)
@@ -103,15 +118,23 @@ def _watched_forward(
     path: Path = ()
     if isinstance(outer, _Watcher):
         path = (*outer.path, (name, outer.number(f"{name}()", modes.callers(1))))
-    watcher = _Watcher(module, path, flow, trace)
-    return modes.call_under(watcher, outer, methods.original(module, "forward", shadowed), args, kw)
+    elif name:
+        # Called by another thread or a hook of the root, whose calls have no order.
+        path = ((name, -1 - sum(module_of(known) == name for known in list(trace.calls))),)
+    forward = methods.original(module, "forward", shadowed)
+    before = dict(vars(module))
+    output = modes.call_under(_Watcher(module, path, flow, trace), outer, forward, args, kw)
+    stored = [value for key, value in vars(module).items() if value is not before.get(key)]
+    flow.kept(tensors_in(stored))
+    return output
 
 
 def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Trace:
     """Run the model once in the given mode, leaving it and the example as they were."""
-    with torch.inference_mode(False), torch.no_grad(), untouched(model):
+    with _aside(model):
         args, kwargs = _copied((args, kwargs))
-        flow = DataFlow(model, (args, kwargs))
+        model.train(training)
+        flow = DataFlow(model)
         result = Trace(flow.graph, {})
         for name, module in model.named_modules():
             if can_wrap(module):
@@ -119,10 +142,23 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train
                 vars(module)["forward"] = partial(
                     _watched_forward, module, name, shadowed, flow, result
                 )
-        model.train(training)
         with torch.compiler.set_stance("force_eager"):
-            flow.returned(model(*args, **kwargs))
+            flow.returned(modes.call_under(_Outside(flow), modes.current(), model, args, kwargs))
     return result
+
+
+@contextmanager
+def _aside(model: nn.Module) -> Iterator[None]:
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        untouched(model),
+        parameters_kept(model),
+        warnings.catch_warnings(),
+    ):
+        # Reentrant checkpoints complain of a run without gradients.
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        yield
 
 
 def _copied(tree: Any) -> Any:

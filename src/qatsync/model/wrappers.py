@@ -1,5 +1,6 @@
 """Seeing through the wrappers that run a model without being part of it."""
 
+import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
@@ -10,6 +11,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any DistributedDataParallel, DataParallel and torch.compile wrappers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        return model
     if (inner := compiled_original(model)) is not None:
         return unwrap(inner)
     ours = type(model).__module__.startswith("qatsync.parallel")

@@ -31,10 +31,15 @@ def _filled_bins(counts: Tensor) -> tuple[Tensor, Tensor]:
 def percentile_range(counts: Tensor, span: Tensor, percentile: float) -> Tensor:
     """The part of ``span`` that leaves out ``100 - percentile`` percent at each end."""
     values, weights = _filled_bins(counts)
+    if len(values) < 2:
+        return span
     below = weights.cumsum(0)
     tail = below[-1] * (100 - percentile) / 100
-    low, high = values[below > tail][0], values[below >= below[-1] - tail][0]
-    return torch.stack([low, high]).to(span.dtype).clamp(span[0], span[1])
+    values[0], values[-1] = span  # the outermost bins are known exactly
+    ends = torch.stack([values[below > tail][0], values[below >= below[-1] - tail][0]])
+    if ends.abs().max() < reference.SMALLEST_SCALE:
+        return span  # a site that is nearly always zero would be left without a scale
+    return ends.to(span.dtype).clamp(span[0], span[1])
 
 
 def mse_range(counts: Tensor, span: Tensor, grid: Grid) -> Tensor:

@@ -1,0 +1,132 @@
+import io
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import swa_utils
+
+import qatsync
+from tests.model.helpers import assert_same, calibrated, images, snapshot
+from tests.models import Dynamic, Residual, step
+
+pytestmark = pytest.mark.filterwarnings("error:qatsync")
+
+
+def trained(**options):
+    model = qatsync.prepare(Residual(), images(), **options)
+    step(model, 3 * images())
+    return model
+
+
+def with_header(state, **changes):
+    header = {**json.loads(bytes(state["qatsync_header"].tolist())), **changes}
+    header = {key: value for key, value in header.items() if value is not None}
+    return {**state, "qatsync_header": torch.tensor(list(json.dumps(header).encode()))}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_training_goes_on_exactly_from_a_file(assign):
+    model, file, x = trained(), io.BytesIO(), images()
+    torch.save(model.state_dict(), file)
+    fresh = qatsync.prepare(Residual(), images())
+    fresh(100 * x)
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True), assign=assign)
+    assert step(fresh, x) == step(model, x)
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+def test_under_a_prefix_and_through_safetensors():
+    safetensors = pytest.importorskip("safetensors.torch")
+    model, fresh = (nn.ModuleDict({"net": trained()}) for _ in range(2))
+    fresh.load_state_dict(safetensors.load(safetensors.save(model.state_dict())))
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_float_checkpoint_loads_and_asks_for_calibration(strict):
+    model, state = trained(), Residual().state_dict()
+    keys = list(state)
+    with pytest.warns(UserWarning, match=r"no ranges.*qatsync\.calibrate"):
+        result = model.load_state_dict(state, strict)
+    assert (result.missing_keys, result.unexpected_keys, list(state)) == ([], [], keys)
+    assert_same({key: model.state_dict()[key] for key in state}, state)
+    step(model, torch.full((2, 3, 4, 4), 9.0))
+    assert qatsync.ranges(model)["stem.0:conv.in"] == (9, 9)
+
+
+def test_a_float_model_takes_the_weights():
+    model, plain = trained(), Residual()
+    result = plain.load_state_dict(model.state_dict(), strict=False)
+    assert not result.missing_keys
+    assert all(key.startswith("qatsync_") for key in result.unexpected_keys)
+
+
+def test_ranges_are_matched_by_name_not_by_row():
+    examples = torch.ones(2, 8), -3 * torch.ones(2, 8)
+    model = qatsync.prepare(Dynamic(), examples[0], more_examples=examples[1:])
+    other = qatsync.prepare(Dynamic(), 2 * examples[1], more_examples=examples[:1])
+    assert list(qatsync.ranges(other)) != list(qatsync.ranges(model))
+    other.load_state_dict(model.state_dict())
+    assert qatsync.ranges(other) == qatsync.ranges(model)
+
+
+def test_other_sites_are_named():
+    model, fewer = trained(), trained(recipe=qatsync.Recipe(overrides={"stem": None}))
+    with pytest.raises(RuntimeError, match=r"Missing key.*qatsync_ranges\[stem.0:conv.in\]"):
+        model.load_state_dict(fewer.state_dict())
+    result = fewer.load_state_dict(model.state_dict(), strict=False)
+    assert "qatsync_ranges[stem.0:conv.in]" in result.unexpected_keys
+
+
+def test_another_target_is_pointed_out():
+    with pytest.warns(UserWarning, match="trained for the target 'onnxruntime-vnni'"):
+        trained().load_state_dict(trained(target="onnxruntime-vnni").state_dict())
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda s: with_header(s, version=99), "format version 99.*upgrade"),
+        (lambda s: with_header(s, sites=None), "qatsync_header is damaged"),
+        (lambda s: with_header(s, version="1"), "qatsync_header is damaged"),
+        (lambda s: with_header(s, sites=["a", "b"]), "names 2 sites.*has 5"),
+        (lambda s: {**s, "qatsync_header": s["qatsync_header"][:-5]}, "qatsync_header is damaged"),
+        (lambda s: {**s, "qatsync_ranges": s["qatsync_ranges"] * math.inf}, "not finite"),
+    ],
+)
+def test_a_damaged_state_dict_changes_nothing(damage, message):
+    model, state = trained(), damage(trained().state_dict())
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=message):
+        model.load_state_dict(state)
+    assert_same(model.state_dict(), before)
+
+
+def test_averaged_state_dicts_load():
+    states = [trained().state_dict() for _ in range(3)]
+    weights = 0.1, 0.7, 0.2
+    soup = {k: sum(w * s[k] for w, s in zip(weights, states, strict=True)) for k in states[0]}
+    model = trained()
+    model.load_state_dict(soup)
+    assert_same(model.qatsync_ranges, soup["qatsync_ranges"])
+
+
+def test_a_moving_average_of_the_model_has_finite_ranges():
+    model = qatsync.prepare(Dynamic(), torch.ones(2, 8))
+    update = swa_utils.get_ema_multi_avg_fn(0.5)
+    average = swa_utils.AveragedModel(model, multi_avg_fn=update, use_buffers=True)
+    for size in 1.0, 101.0:
+        step(model, torch.full((2, 8), size), lr=0)
+        average.update_parameters(model)
+    assert qatsync.ranges(average)["positive:linear.in"] == pytest.approx((1.5, 1.5))
+    assert qatsync.ranges(average)["negative:linear.in"] == (0, 0)
+
+
+def test_half_precision_copies_of_ranges_are_widened_again():
+    state = {k: v.bfloat16() for k, v in calibrated(Residual(), images()).state_dict().items()}
+    model = trained()
+    model.load_state_dict(state, assign=True)
+    assert model.head.weight.dtype == torch.bfloat16
+    assert (model.qatsync_ranges.dtype, model.qatsync_updates.dtype) == (torch.float32, torch.int64)

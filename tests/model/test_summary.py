@@ -1,0 +1,75 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import qatsync
+from tests.model.helpers import Net, images
+from tests.models import KINDS, Residual
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (Residual, (2, 3, 6, 6)),
+        (lambda: nn.Conv1d(4, 8, 3, stride=2, groups=2), (2, 4, 9)),
+        (lambda: nn.ConvTranspose2d(4, 6, 3, stride=2, groups=2), (2, 4, 5, 5)),
+        (lambda: nn.GRU(4, 6, 2, bidirectional=True), (5, 2, 4)),
+        (KINDS["attention"].build, (5, 2, 16)),
+    ],
+)
+def test_multiply_accumulates_are_those_that_torch_counts(build, shape):
+    model, x = build(), torch.randn(shape)
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    layers = qatsync.summary(qatsync.prepare(model, x)).layers
+    assert 2 * sum(layer.macs for layer in layers) == counter.get_total_flops()
+
+
+BOTH = "both of its operands are activations"
+
+
+@pytest.mark.parametrize(
+    ("product", "reason"),
+    [
+        (lambda m, x: x @ x.T, BOTH),
+        (lambda m, x: F.scaled_dot_product_attention(x[None], x[None], value=x[None]), BOTH),
+        (lambda m, x: m.w @ x, "its weight is the left operand"),
+        (lambda m, x: x @ m.w[None], "its weight is no matrix"),
+        (lambda m, x: F.linear(x, m.fixed), "its weight is not a learned constant"),
+        (lambda m, x: F.linear(x, m.w * x), "its weight is not a learned constant"),
+        (lambda m, x: torch.einsum("ij,jk->ik", x, m.w), "'einsum' has no quantized form"),
+        (lambda m, x: torch.addmm(x, x, m.w, alpha=2), "'addmm' has no quantized form"),
+        (lambda m, x: F.bilinear(x, x, m.w[None]), "'bilinear' has no quantized form"),
+    ],
+)
+def test_what_stays_in_float_is_counted_and_explained(product, reason):
+    model = Net(lambda m, x: product(m, m.a(x)), a=nn.Linear(4, 4), w=nn.Parameter(torch.eye(4)))
+    model.register_buffer("fixed", torch.eye(4))
+    summary = qatsync.summary(qatsync.prepare(model, torch.randn(4, 4)))
+    assert [layer.reason for layer in summary.layers if layer.macs] == [None, reason]
+    assert 0.3 < summary.quantized_share <= 0.5
+
+
+def test_every_embedding_of_bert_is_listed():
+    kind = KINDS["bert"]
+    left = qatsync.summary(qatsync.prepare(kind.build(), kind.example())).left_in_float
+    embeddings = [reason for name, reason in left.items() if "embeddings" in name]
+    assert embeddings == ["'embedding' has no quantized form"] * 3
+    assert set(left.values()) == {embeddings[0], BOTH}
+
+
+def test_position_tables_are_not_listed():
+    kind = KINDS["vit"]
+    left = qatsync.summary(qatsync.prepare(kind.build(), kind.example())).left_in_float
+    assert set(left.values()) == {BOTH}
+
+
+def test_printing():
+    model = qatsync.prepare(Residual(), images(), qatsync.Recipe(overrides={"stem": None}))
+    assert str(qatsync.summary(model)).splitlines() == [
+        "2 layers are quantized, with 72.8% of the multiply-accumulates.",
+        "Left in float:",
+        "  stem.0:conv  the recipe keeps it in float",
+    ]
