@@ -15,11 +15,12 @@ def device(monkeypatch):
 
 @pytest.fixture
 def by_reference(monkeypatch):
-    """Calls a function with the kernels turned off."""
+    """Calls a function with every shortcut turned off."""
 
     def call(function, *args):
         with monkeypatch.context() as patch:
             patch.setattr(fake, "_KERNEL_DEVICE", None)
+            patch.setattr(fake, "_host_takes", lambda *_: False)
             return function(*args)
 
     return call

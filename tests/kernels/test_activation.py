@@ -5,6 +5,7 @@ import torch
 
 from qatsync.quant import fake
 from qatsync.quant.formats import Grid
+from qatsync.quant.reference import widened
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 
@@ -23,7 +24,7 @@ def quantize(data, layout, span, grid, clamp=None, in_place=False):
     """The result, the gradient, the observation, and what is left in the input."""
     leaf = data.clone().requires_grad_()
     x = layout(leaf.clone())
-    ranges = torch.tensor([[9.0, 9.0], span], device=data.device)
+    ranges = torch.tensor([[9.0, 9.0], span], device=data.device, dtype=widened(data).dtype)
     pending = torch.full_like(ranges, -math.inf)
     y = fake.activation(x, ranges, pending, 1, grid, clamp, in_place)
     y.backward(torch.linspace(1, 2, y.numel()).view(y.shape).to(y))
@@ -128,3 +129,14 @@ def test_near_ties_round_as_the_reference_does(device, by_reference):
         data = torch.cat([ties.nextafter(0 * ties), ties, ties.nextafter(2 * ties)])
         args = data, torch.tensor([[0.0, high]], device=device), None, 0, Grid(0, 65535)
         assert torch.equal(fake.activation(*args), by_reference(fake.activation, *args))
+
+
+@pytest.mark.parametrize("clamp", [None, (0.0, math.inf), (-0.1, 0.7)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64])
+def test_the_cpu_shortcut(by_reference, precision, layout, clamp):
+    data = torch.randn(3, 7, 13, 17, dtype=precision) * 2
+    data[0, 0, 0, :4] = torch.tensor([0.0, -0.1, 0.7, 3e38], dtype=precision)
+    for in_place in (False, True):
+        args = data, LAYOUTS[layout], (-1.3, 3.1), UINT8, clamp, in_place
+        assert_same(quantize(*args), by_reference(quantize, *args))

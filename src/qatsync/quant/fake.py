@@ -1,4 +1,4 @@
-"""Fake quantization by the fastest route: Triton in eager CUDA code, the reference elsewhere."""
+"""Fake quantization by the fastest route: Triton, a shortcut on the CPU, or the reference."""
 
 import functools
 import importlib.util
@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
-from qatsync.quant import reference
+from qatsync.quant import host, reference
 from qatsync.quant.formats import Grid, WeightGrid
 from qatsync.quant.learned import GAIN, Clip
 from qatsync.quant.reference import Clamp, Norm, clamped
@@ -34,6 +34,17 @@ def _kernels_take(x: Tensor) -> bool:
     )
 
 
+def _host_takes(x: Tensor, ranges: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and ranges.is_cpu
+        and x.dtype == ranges.dtype
+        and type(x) is Tensor
+        and x.numel() > 0
+    )
+
+
 def _fits(ranges: Tensor, x: Tensor) -> bool:
     return ranges.dtype == torch.float32 and ranges.device == x.device
 
@@ -54,6 +65,10 @@ def activation(
         return _kernel("activation").fake_quantize(
             x, ranges, pending, row, grid.qmin, grid.qmax, clamp, in_place, nudge, 1 / GAIN
         )
+    if nudge is None and _host_takes(x, ranges):
+        seen = None if pending is None else pending[row]
+        if (y := host.fake_quantize(x, ranges[row], seen, grid, clamp, in_place)) is not None:
+            return y
     if pending is not None and sightings is not None:
         sightings.add(row, clamped(x.detach(), clamp))
     elif pending is not None:
