@@ -1,5 +1,6 @@
 """If one of these fails, a private torch API changed: fix its wrapper in _torch_private.py."""
 
+import datetime
 import inspect
 import sys
 
@@ -231,3 +232,24 @@ def test_without_dispatch():
     assert attend not in seen
     assert seen.count(torch.nn.functional.linear) == 2
     torch.testing.assert_close(output, attend(*args))
+
+
+def test_assert_on_device():
+    private.assert_on_device(torch.tensor(True), "never shown")
+    with pytest.raises(RuntimeError, match="out of step"):
+        private.assert_on_device(torch.tensor(False), "out of step")
+
+
+def test_unlisted_gloo_group_and_its_timeout():
+    dist, timeout = torch.distributed, datetime.timedelta(seconds=321)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    try:
+        group = private.unlisted_gloo_group(dist.group.WORLD, "test", 2 * timeout)
+        assert private.group_timeout(dist.group.WORLD) == timeout
+        assert private.group_timeout(group) == 2 * timeout
+        gathered = [None]
+        dist.all_gather_object(gathered, "mine", group)
+        assert gathered == ["mine"]
+        assert dist.get_pg_count() == 1
+    finally:
+        dist.destroy_process_group()

@@ -162,6 +162,23 @@ def assert_matches(states, expected, tolerance=1e-9):
     torch.testing.assert_close(states[0], expected, rtol=tolerance, atol=tolerance)
 
 
+def once(fn):
+    """``functools.cache`` for failures too, or every test that shares ranks would start them."""
+    outcomes = {}
+
+    def cached(*args):
+        if args not in outcomes:
+            try:
+                outcomes[args] = fn(*args)
+            except AssertionError as error:
+                outcomes[args] = error
+        if isinstance(outcomes[args], AssertionError):
+            raise outcomes[args]
+        return outcomes[args]
+
+    return cached
+
+
 def collectives(action):
     """The names of the collectives that ``action()`` runs, on any group and from C++ too."""
     with profile(activities=[ProfilerActivity.CPU]) as profiler:

@@ -1,6 +1,5 @@
 """NCCL with one rank, two gloo ranks on one GPU, and NCCL on two GPUs where there are two."""
 
-import functools
 import traceback
 
 import pytest
@@ -16,6 +15,7 @@ from tests.distributed.helpers import (
     build,
     images,
     loss_of,
+    once,
     one_process,
     share,
     stacked,
@@ -108,7 +108,7 @@ def everything(rank, backend, size, _device):
     return results
 
 
-@functools.cache
+@once
 def _ranks(setup):
     backend, size = SETUPS[setup]
     return run_ranks(everything, size, backend, size, "cuda", backend=backend)

@@ -1,6 +1,5 @@
 """Training on N ranks gives what one process gives, at every step."""
 
-import functools
 import warnings
 
 import pytest
@@ -15,6 +14,7 @@ from tests.distributed.helpers import (
     assert_matches,
     build,
     images,
+    once,
     one_process,
     share,
     stacked,
@@ -52,7 +52,7 @@ RUNS = {
 }
 
 
-@functools.cache
+@once
 def trained(size):
     return run_ranks(train_all, size, RUNS[size])
 

@@ -1,12 +1,10 @@
-import functools
-
 import pytest
 import torch
 
 from qatsync.parallel.batch_norm import batch_norm
 from qatsync.parallel.workers import Workers
 from tests.distributed import norms
-from tests.distributed.helpers import collectives
+from tests.distributed.helpers import collectives, once
 from tests.processes import run_ranks
 
 CASES = norms.cases((1, 7, 4), with_empty=(0, 12, 0))
@@ -47,7 +45,7 @@ def everything(rank):
     }
 
 
-@functools.cache
+@once
 def _ranks():
     return run_ranks(everything, 3)
 

@@ -36,6 +36,9 @@ def adopt_wrappers(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             _adopt(module, module.module)
+            # DDP decides whether to broadcast from this list, and only then renews it.
+            buffers = module.module.named_buffers()
+            module.modules_buffers = [b for n, b in buffers if n not in module.parameters_to_ignore]
 
 
 def _adopt(ddp: DistributedDataParallel, inner: nn.Module) -> None:
