@@ -10,6 +10,7 @@ import qatsync
 from qatsync._examples import as_call
 from qatsync.export import trees
 from qatsync.export.interface import METADATA_KEY, Interface
+from qatsync.export.runtime import session_options
 from qatsync.model.arithmetic import Arithmetic
 from qatsync.model.state import computing_with
 from qatsync.quant import reference
@@ -97,7 +98,7 @@ def assert_same(file, model, example, tolerance=2e-3):
 
 def _assert_close(actual, expected, tolerance):
     for a, e in zip(actual, expected, strict=True):
-        torch.testing.assert_close(a, e, rtol=0, atol=tolerance * e.abs().max().item())
+        torch.testing.assert_close(a, e, rtol=0, atol=tolerance * e.float().abs().max().item())
 
 
 def assert_lockstep(path, model, example, tolerance=2e-3):
@@ -109,10 +110,7 @@ def assert_lockstep(path, model, example, tolerance=2e-3):
     onnx.checker.check_model(proto)
     count, sites = len(proto.graph.output), _expose_codes(proto)
     interface = Interface.from_json({p.key: p.value for p in proto.metadata_props}[METADATA_KEY])
-    options = _options()
-    if interface.may_saturate:
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    options = session_options(interface.target)
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
     feed = {name: x.numpy() for name, x in interface.feed(*as_call(example)).items()}
     outputs = [torch.from_numpy(each) for each in session.run(None, feed)]

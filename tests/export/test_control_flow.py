@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import qatsync
+from qatsync.export import branches
 from tests import models
 from tests.export.helpers import Net, assert_same, calibrated, kernels
 
@@ -103,7 +104,7 @@ def test_a_loop_on_data_is_refused_by_line(path, monkeypatch):
             x = x / 2
         return net.a(x)
 
-    monkeypatch.setattr("qatsync.export.branches.MOST_PATHS", 2)
+    monkeypatch.setattr(branches, "MOST_PATHS", 2)
     with pytest.raises(ValueError, match=r"`while x.abs\(\).max\(\) > 0.3:`"):
         qatsync.export(_net(forward), X, path)
 

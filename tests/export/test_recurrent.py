@@ -42,14 +42,20 @@ def test_a_packed_sequence_in_and_out(ship):
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-def test_cells_and_projections_are_unrolled(ship):
+def test_projections_are_refused(ship):
+    x = torch.randn(2, 3, 4)
+    with pytest.raises(ValueError, match="ONNX has no LSTM with proj_size"):
+        ship(calibrated(nn.LSTM(4, 8, proj_size=3), x), x)
+
+
+def test_a_loop_over_a_cell_is_unrolled(ship):
     def forward(net, x):
         state = None
         for step in x:
             state = net.cell(step, state)
-        return state, net.projected(x)
+        return state
 
-    model = Net(forward, cell=nn.LSTMCell(4, 8), projected=nn.LSTM(4, 8, proj_size=3))
+    model = Net(forward, cell=nn.LSTMCell(4, 8))
     x = torch.randn(2, 3, 4)
     file = ship(calibrated(model, x), x)
     assert_same(file, model, torch.randn(2, 5, 4), tolerance=1e-4)

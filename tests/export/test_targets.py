@@ -1,5 +1,7 @@
 """What each runtime makes of the file."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -82,7 +84,8 @@ def test_the_top_codes_do_not_saturate(target, ship, path):
 
 
 def test_openvino_runs_the_default_target_on_integers(ship, path, monkeypatch):
-    monkeypatch.setenv("CI", "true")  # which turns off its telemetry
+    # Importing OpenVINO's converter would send a usage report.
+    monkeypatch.setitem(sys.modules, "openvino.tools.ovc", None)
     openvino = pytest.importorskip("openvino")
     model, x = _cnn("onnxruntime")
     ship(model, x)

@@ -40,7 +40,7 @@ def test_training_goes_on_as_if_there_had_been_no_export(ship, path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_the_file_is_float32_whatever_the_model_is(dtype, ship, path):
     model = calibrated(models.Residual(), IMAGES).to(dtype, memory_format=torch.channels_last)
-    ship(torch.compile(model), IMAGES.to(dtype))
+    ship(torch.compile(model, backend="eager"), IMAGES.to(dtype))
     assert model.conv.weight.dtype == dtype
     assert_lockstep(path, model.float(), IMAGES)
 
@@ -73,7 +73,7 @@ def test_a_file_that_disagrees_gets_a_warning(ship, monkeypatch):
         return dataclasses.replace(weight, scale=weight.scale * 1.1)
 
     monkeypatch.setattr(codes.Codes, "of", a_tenth_too_large)
-    ship(_linear(), X[:1], warns=["on the example, the file disagrees with the model: output"])
+    ship(_linear(), X, warns=["on the example, the file disagrees with the model: output"])
 
 
 def test_provisional_ranges_get_a_warning(ship):

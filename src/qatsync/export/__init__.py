@@ -55,7 +55,8 @@ def load(path: str | os.PathLike[str], *, providers: Sequence[Any] | None = None
     Args:
         providers: ONNX Runtime's execution providers. By default, the CPU.
     """
-    require("onnxruntime", "export")
+    for module in ("onnx", "onnxruntime"):
+        require(module, "export")
     from qatsync.export.runtime import Exported
 
     return Exported(Path(path), providers)

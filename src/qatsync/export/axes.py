@@ -19,6 +19,9 @@ class Axis(NamedTuple):
     input: int
     dim: int
 
+    def size(self, inputs: Sequence[Tensor]) -> int:
+        return inputs[self.input].shape[self.dim]
+
 
 def by_default(example: Sequence[Tensor]) -> dict[Axis, str | None]:
     """All but those of an image. Tracing finds out which of them hold features."""
@@ -58,7 +61,7 @@ def resized(inputs: Sequence[Tensor], axes: Iterable[Axis], size: int) -> list[T
 
 def grown(call: Call, axes: Iterable[Axis]) -> list[Tensor]:
     """The example with as few axes of size 1 as the model takes, since tracing fixes those."""
-    single = [axis for axis in axes if call.example[axis.input].shape[axis.dim] == 1]
+    single = [axis for axis in axes if axis.size(call.example) == 1]
     # A size of its own, or an axis that is only broadcast might fit by chance.
     taken = {size for x in call.example for size in x.shape}
     size = next(size for size in itertools.count(2) if size not in taken)

@@ -96,11 +96,11 @@ class Call:
         found = [p for p, leaf in trees.leaves(self._output) if isinstance(leaf, Tensor | Number)]
         return [f"output.{p}" if p[:1].isdigit() else p or "output" for p in found]
 
-    def interface(self, input_names: Sequence[str], may_saturate: bool) -> Interface:
+    def interface(self, input_names: Sequence[str], target: str) -> Interface:
         names = dict(zip(self.paths, input_names, strict=True))
         inputs = {path: names[source] for path, source in self._sources.items()}
         fixed = {path: repr(leaf) for path, leaf in self._leaves.items() if path not in inputs}
-        return Interface(self._positional, inputs, fixed, self.layout, may_saturate)
+        return Interface(self._positional, inputs, fixed, self.layout, target)
 
 
 def flat(output: Any) -> list[Tensor]:

@@ -21,7 +21,7 @@ class Interface:
     inputs: dict[str, str]  # the file's input for each tensor
     fixed: dict[str, str]  # the repr of every other value, which the file has built in
     output: dict[str, Any]  # see trees.describe
-    may_saturate: bool = False  # on x86 without VNNI, since some weights are beyond ±64
+    target: str = "onnxruntime"
     version: int = FORMAT_VERSION
 
     def to_json(self) -> str:

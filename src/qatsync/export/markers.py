@@ -21,7 +21,6 @@ from qatsync.quant.targets import TARGETS, Target
 
 DOMAIN = "qatsync"
 ACTIVATION, WEIGHT = "Activation", "Weight"
-SAFE_WEIGHT = TARGETS["onnxruntime"].weight_limit
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,10 @@ class Marks:
         self.uncalibrated = False
         self._indices: dict[Any, int] = {}
 
-    def may_saturate(self) -> bool:
-        return any(isinstance(m, WeightMark) and m.grid.qmax > SAFE_WEIGHT for m in self.items)
+    def target(self) -> str:
+        """The target. If parts of the model differ, that which asks most of ONNX Runtime."""
+        names = (mark.target.name for mark in self.items)
+        return max(names, key=list(TARGETS).index, default="onnxruntime")
 
     def notes(self) -> list[str]:
         notes = []

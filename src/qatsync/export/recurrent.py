@@ -39,7 +39,7 @@ class Sequences(TorchFunctionMode):
     ) -> Any:
         if func in _CELLS and isinstance(args[3], list | tuple):
             return self._run_packed(_CELLS[func], *args)
-        if func in _CELLS and not _projects(args[1]):
+        if func in _CELLS:
             return _run_padded(_CELLS[func], *args)
         if func is private.pack_padded_op:
             return self._pack(*args)
@@ -80,8 +80,6 @@ class Sequences(TorchFunctionMode):
     def _run_packed(
         self, cell: _Cell, data: Tensor, batch_sizes: Tensor, state: Any, *rest: Any
     ) -> tuple[Tensor, ...]:
-        if _projects(state):
-            raise NotImplementedError("ONNX has no LSTM with proj_size for packed sequences")
         lengths, steps = self._lengths(batch_sizes), batch_sizes.shape[0]
         y, *state = _run(cell, _spread(data, lengths, steps), lengths.int(), state, *rest)
         return _rows(y, _present(lengths, steps)), *state
@@ -90,10 +88,6 @@ class Sequences(TorchFunctionMode):
 def _is_padding() -> bool:
     frames = traceback.walk_stack(inspect.currentframe())
     return any(frame.f_code is pad_packed_sequence.__code__ for frame, _ in frames)
-
-
-def _projects(state: Any) -> bool:
-    return not isinstance(state, Tensor) and state[0].shape[-1] != state[1].shape[-1]
 
 
 def _present(lengths: Tensor, steps: int) -> Tensor:
@@ -133,7 +127,9 @@ def _run(
     bidirectional: bool,
 ) -> list[Tensor]:
     states = [state] if isinstance(state, Tensor) else state
-    directions, kinds, hidden = 1 + bidirectional, 4 if has_biases else 2, states[0].shape[-1]
+    directions, kinds, hidden = 1 + bidirectional, 4 if has_biases else 2, parameters[1].shape[1]
+    if len(parameters) != layers * directions * kinds:
+        raise NotImplementedError("ONNX has no LSTM with proj_size")
     if x.shape[-1] != parameters[0].shape[-1]:  # which also tells the tracer that it is fixed
         raise ValueError(f"the layer takes {parameters[0].shape[-1]} features, not {x.shape[-1]}")
     finals = []

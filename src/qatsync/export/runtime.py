@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor
@@ -21,12 +22,17 @@ class Exported:
     def __init__(self, path: Path, providers: Sequence[Any] | None = None) -> None:
         if not path.is_file():
             raise FileNotFoundError(f"there is no file at {path}")
-        self.session = _session(path, providers, may_saturate=False)
+        try:
+            stored = _metadata(path).get(METADATA_KEY)
+            interface = Interface.from_json(stored) if stored else None
+            options = session_options(interface.target if interface else "onnxruntime")
+            self.session = onnxruntime.InferenceSession(
+                path, options, providers or ["CPUExecutionProvider"]
+            )
+        except Exception as error:  # these errors have no common class
+            raise ValueError(f"cannot load {path.name}: {error}") from error
         self._inputs = {each.name: each for each in self.session.get_inputs()}
-        stored = self.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
-        self._interface = Interface.from_json(stored) if stored else self._plain_interface()
-        if self._interface.may_saturate:
-            self.session = _session(path, providers, may_saturate=True)
+        self._interface = interface or self._plain_interface()
 
     def _plain_interface(self) -> Interface:
         """For a file that something else wrote."""
@@ -49,20 +55,22 @@ class Exported:
         return [torch.from_numpy(output) for output in self.session.run(None, feed)]
 
 
-def _session(
-    path: Path, providers: Sequence[Any] | None, may_saturate: bool
-) -> onnxruntime.InferenceSession:
+def _metadata(path: Path) -> dict[str, str]:
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def session_options(target: str) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # errors are raised in any case
     # By default, the float inputs of a layer with integer weights are rounded to 8 bits.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-    if may_saturate:  # slower kernels, which are used only on x86 without VNNI
+    if target == "onnxruntime-vnni":  # slower kernels on x86 without VNNI, which would saturate
         options.add_session_config_entry("session.x64quantprecision", "1")
-    try:
-        return onnxruntime.InferenceSession(path, options, providers or ["CPUExecutionProvider"])
-    except Exception as error:  # ONNX Runtime's errors have no common class
-        raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
+    if target == "tensorrt":  # its fusions are made for other graphs, and break some of these
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return options
 
 
 def _as_array(value: Any, wanted: onnxruntime.NodeArg) -> np.ndarray:

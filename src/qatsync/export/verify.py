@@ -63,7 +63,7 @@ def other_sizes(
     """Axes, with a size at which the file fails: a trace takes one side of ``if len(x) > 8``."""
     groups: dict[int, list[Axis]] = {}
     for axis in dynamic:
-        groups.setdefault(call.example[axis.input].shape[axis.dim], []).append(axis)
+        groups.setdefault(axis.size(call.example), []).append(axis)
     for own, group in groups.items():
         sizes = {1, own + 1}.union(*(beyond.get(dynamic[axis], ()) for axis in group)) - {own}
         for size in sorted(size for size in sizes if own and 0 < size <= _LARGEST_PROBE):

@@ -10,10 +10,12 @@ from torch import Tensor
 from qatsync.export import activations, editing
 from qatsync.export.codes import Codes
 from qatsync.export.editing import Before
-from qatsync.export.markers import SAFE_WEIGHT, WEIGHT, ActivationMark, Marks, WeightMark
+from qatsync.export.markers import WEIGHT, ActivationMark, Marks, WeightMark
 from qatsync.quant import reference
+from qatsync.quant.targets import TARGETS
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SAFE_WEIGHT = TARGETS["onnxruntime"].weight_limit
 
 
 def lower(model: ir.Model, marks: Marks) -> None:
@@ -107,9 +109,12 @@ class _Weight:
         layer.meta["on_integers"] = True
         axis, gain = _output_axis(layer), 1
         if editing.operand(layer, 2) is not None:
-            gain = 2 ** max((SAFE_WEIGHT // self.mark.grid.qmax).bit_length() - 1, 0)
+            gain = 2 ** max((_SAFE_WEIGHT // self.mark.grid.qmax).bit_length() - 1, 0)
             weight = self._put_bias(add, layer, weight.scaled_up(gain), input_scale, axis)
-        if self.dtype == ir.DataType.INT8 or (weight.codes % gain).any():
+        if self.mark.grid.qmax > _SAFE_WEIGHT:
+            # The session option against saturation fails on codes that two layers share.
+            codes = add.constant("weight_codes", weight.codes)
+        elif self.dtype == ir.DataType.INT8 or (weight.codes % gain).any():
             codes = self.store.put(add, weight.codes, ir.DataType.INT8)
         else:  # a runtime unpacks these once, on loading
             codes = self.store.put(add, weight.codes // gain, self.dtype)

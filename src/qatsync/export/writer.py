@@ -1,6 +1,6 @@
 """The steps of an export, in order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,43 +60,42 @@ class _Writer:
         """Where dynamic axes are the trouble, a file with fixed sizes is better than none."""
         wanted = axes.by_default(self.call.example)
         inputs = axes.grown(self.call, wanted)
+        grown = [axis for axis in wanted if axis.size(inputs) != axis.size(self.call.example)]
         try:
-            traced, file = self._draft(inputs, wanted)
+            traced, file = self._draft(inputs, wanted, required=grown)
             fault = verify.compare(file, self.call, self.call.example, self.call.expected)
-            if fault is None or (fault.silent and inputs is self.call.example):
+            if fault is None or (fault.silent and not grown):
                 return self._finish(traced, file, fault, wanted, required=False)
-            reason = f"with dynamic axes it {fault.text}"
+            reason = f"it {fault.text}"
         except ControlFlowError:
             raise
         except ValueError as error:
-            reason = f"with dynamic axes, {error}"
+            reason = str(error)
         notes = self.write_axes({})
-        return [f"the file takes only the example's shapes, since {reason}", *notes]
+        return [f"the file takes only the example's shapes. With dynamic axes, {reason}", *notes]
 
     def write_axes(self, wanted: dict[Axis, str | None]) -> list[str]:
-        traced, file = self._draft(axes.grown(self.call, wanted), wanted)
-        if fixed := [axis for axis in wanted if axis not in axes.dynamic(traced.model)]:
-            raise ValueError(
-                f"{self._describe(fixed)} cannot be dynamic: the model needs one size there, or "
-                "turns the size into a Python int, as len(x) does and x.shape[0] does not"
-            )
+        traced, file = self._draft(axes.grown(self.call, wanted), wanted, wanted)
         fault = verify.compare(file, self.call, self.call.example, self.call.expected)
         if fault is not None and not fault.silent:
             raise ValueError(f"on the example, the file {fault.text}")
         return self._finish(traced, file, fault, wanted, required=True)
 
-    def _draft(self, inputs: list[Tensor], wanted: dict[Axis, Any]) -> tuple[Trace, Exported]:
+    def _draft(
+        self, inputs: list[Tensor], wanted: Collection[Axis], required: Collection[Axis]
+    ) -> tuple[Trace, Exported]:
         dims = [[dim for own, dim in wanted if own == place] for place in range(len(inputs))]
         traced = trace(self.call, inputs, dims)
         model, marks = traced.model, traced.marks
-        for value, given, own in zip(model.graph.inputs, inputs, self.call.example, strict=True):
-            sizes = zip(value.shape or (), given.shape, own.shape, strict=True)
-            if any(size == grown != before for size, grown, before in sizes):
-                raise ValueError("the model turns the size of an axis into a Python int")
+        if fixed := [axis for axis in required if axis not in axes.dynamic(model)]:
+            raise ValueError(
+                f"{self._describe(fixed)} cannot be dynamic: the model needs one size there, or "
+                "turns the size into a Python int, as len(x) does and x.shape[0] does not"
+            )
         lowering.lower(model, marks)
         tidy.name_ends(model, [*self.inputs, *self.outputs])
         model.producer_name, model.producer_version = "qatsync", None
-        interface = self.call.interface(self.inputs, marks.may_saturate())
+        interface = self.call.interface(self.inputs, marks.target())
         model.metadata_props[METADATA_KEY] = interface.to_json()
         saving.save(model, self.path)
         return traced, Exported(self.path)
