@@ -58,7 +58,8 @@ def _rank_main(rank, world_size, folder, backend, fn, args):
     torch.save(result, Path(folder) / f"{rank}.pt")
     if isinstance(result, Failure):
         os._exit(1)  # shutting down could wait for collectives that never end
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def run_ranks(fn, world_size, *args, backend="gloo", faults=False):
