@@ -49,7 +49,7 @@ def test_it_computes_and_exports_what_it_did(tmp_path):
     torch.testing.assert_close(outputs_of(CHECKPOINT), stored("saved"), rtol=0, atol=1e-9)
     assert cli.main(["export", str(CHECKPOINT), "-o", f"{tmp_path}/model.onnx"]) == 0
     exported = qatsync.load(tmp_path / "model.onnx")(IMAGES.float())
-    torch.testing.assert_close(exported.double(), stored("saved"), rtol=0, atol=0.05)
+    torch.testing.assert_close(exported.double(), stored("saved"), rtol=0, atol=0.01)
 
 
 def test_it_resumes_mid_epoch_to_the_model_that_its_run_ended_with(tmp_path):
