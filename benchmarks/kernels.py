@@ -19,7 +19,8 @@ def ratios(dtype, clamp):
         pending.fill_(-math.inf)  # as after a commit, when the atomics are busiest
         return fake.activation(x, ranges, pending, 0, Grid(0, 255), clamp)
 
-    bits, grad = forward().grad_fn.saved_tensors[0], torch.randn_like(x)
+    y, grad = forward(), torch.randn_like(x)
+    bits = y.grad_fn.saved_tensors[0]
     jobs = grad.clone, forward, lambda: activation._masked(grad, bits, grad.stride())
     copy, *others = (do_bench(job, warmup=10, rep=40, return_mode="median") for job in jobs)
     return copy, *(time / copy for time in others)

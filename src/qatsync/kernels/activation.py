@@ -19,7 +19,7 @@ Site = tuple[Tensor, Tensor | None, int, tuple[Any, ...]]
 
 
 @triton.jit
-def _tile(index: tl.tensor, size: int, BYTES: tl.constexpr) -> tl.tensor:
+def _tile(index: tl.tensor, size: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
     """Offsets into the bit mask and into the tensor, and which of them exist."""
     byte = index.to(tl.int64) * BYTES + tl.arange(0, BYTES)
     element = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
@@ -28,7 +28,7 @@ def _tile(index: tl.tensor, size: int, BYTES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load(x_ptr: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    return tl.load(x_ptr + tile[2], tile[3], other=rounding.NAN).to(tl.float32)
+    return tl.load(x_ptr + tile[2], tile[3], other=float("nan")).to(tl.float32)
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def _forward(
     ranges_ptr: tl.tensor,
     pending_ptr: tl.tensor,
     row: int,
-    size: int,
+    size: tl.tensor,
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     FLOOR: tl.constexpr,
@@ -107,7 +107,7 @@ def _backward(
     bits_ptr: tl.tensor,
     slope_ptr: tl.tensor,
     sums_ptr: tl.tensor,
-    size: int,
+    size: tl.tensor,
     BYTES: tl.constexpr,
 ) -> None:
     byte, byte_exists, element, exists = _tile(tl.program_id(0), size, BYTES)

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from qatsync.kernels.launch import launch
 from qatsync.kernels.layout import in_order
-from qatsync.kernels.rounding import NAN, fake_quantize, grid_over, observe
+from qatsync.kernels.rounding import fake_quantize, grid_over, observe
 
 _BLOCK = 2048
 # The ranges, the pending observations, the gate's and the product's rows, and the grid's ends.
@@ -33,13 +33,13 @@ def _forward(
     pending_ptr: tl.tensor,
     gate_row: int,
     out_row: int,
-    size: int,
+    size: tl.tensor,
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + element, element < size, other=NAN).to(tl.float32)
+    x = tl.load(x_ptr + element, element < size, other=float("nan")).to(tl.float32)
     sigmoid = _stored(tl.sigmoid(x), x_ptr)
     gate, _ = fake_quantize(sigmoid, grid_over(ranges_ptr + 2 * gate_row, QMIN, QMAX), False)
     product = _stored(x * _stored(gate, x_ptr), x_ptr)
@@ -63,7 +63,7 @@ def _backward(
     out_ptr: tl.tensor,
     x_ptr: tl.tensor,
     spans_ptr: tl.tensor,
-    size: int,
+    size: tl.tensor,
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     BLOCK: tl.constexpr,

@@ -5,7 +5,6 @@ import triton.language as tl
 
 SMALLEST_SCALE = tl.constexpr(2.0**-126)
 INFINITY = tl.constexpr(float("inf"))
-NAN = tl.constexpr(float("nan"))
 _HAS_FMA = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
