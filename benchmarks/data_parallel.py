@@ -3,8 +3,8 @@
     python benchmarks/data_parallel.py            # one GPU, named twice
     python benchmarks/data_parallel.py --smoke    # tiny, on the CPU, where torch's cannot run
 
-For the overhead, each model is put behind a forward that does nothing. Ours is then the whole
-call, threads included. torch's is replicate, scatter and gather, without its threads.
+For the overhead, each model is put behind a forward that does nothing. "No threads" is torch's
+replicate, scatter and gather, and a call of ours whose replicas all run on the calling thread.
 The second table has whole training steps. Times are medians in milliseconds.
 """
 
@@ -20,6 +20,7 @@ from torch import nn
 from torch.nn.parallel import gather, replicate, scatter
 
 import qatsync
+from qatsync.parallel.data_parallel.threads import Workers
 
 
 class Encoder(nn.Module):
@@ -77,24 +78,31 @@ def medians(calls, repeats, before=lambda: None):
 def overheads(model, inputs, shapes, devices, repeats):
     hollow = Hollow(model, shapes)
     ours = qatsync.DataParallel(hollow, devices)
-    calls = {"qatsync": lambda: ours(*inputs)}
+
+    def unthreaded():
+        threaded, Workers.run = Workers.run, lambda self, jobs, *_: [job() for job in jobs]
+        ours(*inputs)
+        Workers.run = threaded
+
+    calls = {"qatsync, no threads": unthreaded, "qatsync": lambda: ours(*inputs)}
     if devices[0] != "cpu":
         theirs = nn.DataParallel(hollow, devices)
         outputs = [hollow(*part) for part in scatter(inputs, devices)]
-        calls["torch"] = lambda: (
+        calls["torch, no threads"] = lambda: (
             scatter(inputs, devices),
             replicate(hollow, devices, not torch.is_grad_enabled()),
             gather(outputs, devices[0]),
         )
-        calls["torch, threads too"] = lambda: theirs(*inputs)
+        calls["torch"] = lambda: theirs(*inputs)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     for weights, before in (("stepped", optimizer.step), ("unchanged", lambda: None)):
         row = medians(calls, repeats, before)
         if "torch" in row:
-            row["qatsync / torch"] = row["qatsync"] / row["torch"]
-            row["with threads on both sides"] = row["qatsync"] / row["torch, threads too"]
+            row["ratio, no threads"] = row["qatsync, no threads"] / row["torch, no threads"]
+            row["ratio"] = row["qatsync"] / row["torch"]
+            row["qatsync / torch, no threads"] = row["qatsync"] / row["torch, no threads"]
         yield weights, row
 
 

@@ -56,6 +56,12 @@ def test_narrow_inputs(devices, dtype, mean):
     close(wrapper.module.running_var.double(), reference.running_var, 1e-4)
 
 
+def test_a_large_constant_channel_stays_finite():
+    wrapper = qatsync.DataParallel(nn.BatchNorm1d(50), ["cpu"] * 3)
+    output = wrapper((1e7 * torch.rand(50)).expand(7, 50))
+    close(output, torch.zeros(7, 50), 1e-4)
+
+
 def block(norm):
     return nn.Sequential(nn.Linear(3, 3), nn.Tanh(), norm, nn.Linear(3, 3), nn.Tanh())
 

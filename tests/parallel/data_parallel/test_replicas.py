@@ -43,6 +43,10 @@ def normed(norm):
     return model
 
 
+# Over the whole weight, since torch's CUDA kernel for rows has only float32's precision.
+weight_norm = functools.partial(parametrizations.weight_norm, dim=None)
+
+
 def hooked():
     model = mlp()
     model[0].register_forward_pre_hook(lambda module, args: args[0] * module.bias)
@@ -55,9 +59,9 @@ MODELS = {
     "reads parameters": reads_parameters,
     "tied": tied,
     "hooks": hooked,
-    "weight norm": lambda: normed(parametrizations.weight_norm),
+    "weight norm": lambda: normed(weight_norm),
     "spectral norm": lambda: normed(parametrizations.spectral_norm),
-    "old weight norm": lambda: normed(nn.utils.weight_norm),
+    "old weight norm": lambda: normed(functools.partial(nn.utils.weight_norm, dim=None)),
     "old spectral norm": lambda: normed(nn.utils.spectral_norm),
     "unused": lambda: Net(lambda self, x: self.a(x), a=mlp(), b=mlp()),
     "plain tensor": lambda: Net(lambda self, x: self.a(x) * self.t, a=mlp(), t=torch.tensor(3.0)),
@@ -100,7 +104,7 @@ CHANGES = {
     "hook": lambda m: m[1].register_forward_hook(lambda *args: args[2] * 3),
     "eval": lambda m: m.eval(),
     "buffer data": lambda m: m[3].running_mean.data.add_(1),
-    "parametrized": lambda m: parametrizations.weight_norm(m[0]),
+    "parametrized": lambda m: weight_norm(m[0]),
 }
 
 
