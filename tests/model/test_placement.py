@@ -79,6 +79,13 @@ def test_a_range_stops_where_the_next_op_goes_flat():
     assert qatsync.ranges(model)["0:conv.out"] == (-7, 7)
 
 
+def test_logits_for_a_last_sigmoid_keep_their_range_and_gradient():
+    model, x = nn.Sequential(conv(1, 1, bias=False), nn.Sigmoid()), torch.full((1, 1, 1, 1), -12.0)
+    nn.init.ones_(model[0].weight)
+    F.binary_cross_entropy(calibrated(model, x)(x), torch.ones_like(x)).backward()
+    assert model[0].weight.grad.item() == pytest.approx(12, rel=0.01)
+
+
 def codes(recipe="int8", target="onnxruntime"):
     """How many values a weight and an activation can take."""
     ramp = torch.linspace(-1, 1, 2001)[:, None]

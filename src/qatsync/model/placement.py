@@ -115,7 +115,7 @@ class Placement:
     def _choose_skip_connections(self) -> None:
         """A residual add joins the kernel of the convolution before it if its skip is quantized."""
         convs = {self._folds.get(key, key): key for key in self.nodes if key.kind == "conv"}
-        features = self._features()
+        features, order = self._features(), {key: i for i, key in enumerate(self.nodes)}
         for key, node in self.nodes.items():
             if key.kind != "add" or (grid := self._byte_grid(key)) is None:
                 continue
@@ -129,7 +129,6 @@ class Placement:
             ]
             if mains:
                 # Of two convolutions, the shortcut is the one whose input was made first.
-                order = {k: i for i, k in enumerate(self.nodes)} if len(mains) > 1 else {}
                 _, main = max(mains, key=lambda m: self._input_age(m[0], order))
                 if node.inputs[1 - main] <= features:  # a mask or a position table is no skip
                     self._inputs[Use(key, 1 - main)] = grid
@@ -166,14 +165,20 @@ class Placement:
             gate_grid = self._inputs[Use(key, 0)]
             step = replace(step, gate=self._site(f"{name}.gate", gate_grid, (low, high)))
         if key in self._outputs:
-            user = self._only_user(key)
-            limits = UNBOUNDED if user is None else self.nodes[user].op.limits
+            limits = self._limits(key)
             site = self._site(f"{name}.out", self._outputs[key], node.spans.get(None), limits)
             step = replace(step, output=site)
         if (recipe := self.recipes[key]) is not None and node.weight_shape is not None:
             grid = self.target.weight_grid(recipe.weights, node.op.axis, node.weight_shape)
             step = replace(step, weight=grid, clips=self._clips(key, grid), fold=self._fold(key))
         return step
+
+    def _limits(self, key: Key) -> Span:
+        """A last sigmoid sets none, since a loss needs gradients for its most wrong logits."""
+        user = self._only_user(key)
+        if user is None or (user.kind == "sigmoid" and user not in self._integer):
+            return UNBOUNDED
+        return self.nodes[user].op.limits
 
     def _clips(self, key: Key, grid: WeightGrid) -> Clips | None:
         """All calls of a module share them, so that its weight is exported once."""
