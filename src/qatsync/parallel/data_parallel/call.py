@@ -1,6 +1,7 @@
 """A call's arguments by name, so that it does not matter which were passed by keyword."""
 
 import inspect
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from qatsync.parallel.data_parallel import inputs
 from qatsync.parallel.data_parallel.split import Layout, Share, cut
-from qatsync.parallel.data_parallel.trees import AUTO
+from qatsync.parallel.data_parallel.trees import ATOMS, AUTO
 
 
 class Signature:
@@ -52,12 +53,28 @@ class Call:
     ) -> None:
         self.training = training
         self._named, self._positional = signature.bind(args, kwargs), len(args)
-        self.parts = inputs.walk(self._named, signature.in_dims)
-        # Flags may change what forward returns. Numbers are left out: they may differ every time.
+        self._in_dims = signature.in_dims
+
+    def outline(self) -> list[Any] | None:
+        """All that decides how the call is split, if it has only tensors and constants."""
+        found: list[Any] = [self.training]
+        for name, value in self._named.items():
+            if type(value) is not Tensor and type(value) not in ATOMS:
+                return None
+            found.append((name, type(value), value.shape if type(value) is Tensor else value))
+        return found
+
+    @cached_property
+    def parts(self) -> list[inputs.Part]:
+        return inputs.walk(self._named, self._in_dims)
+
+    @cached_property
+    def context(self) -> Any:
+        """Flags may change what forward returns. Numbers are left out: they may never repeat."""
         flags = [(k, v if type(v) is bool else type(v)) for k, v in self._named.items()]
         words = [v for v in self._named.values() if type(v) is str and v.isidentifier()]
         ranks = [part.value.dim() for part in self.parts if isinstance(part.value, Tensor)]
-        self.context = training, *flags, *words, *ranks
+        return self.training, *flags, *words, *ranks
 
     def part(self, layout: Layout, share: Share) -> tuple[list[Any], dict[str, Any]]:
         """One replica's positional and keyword arguments."""

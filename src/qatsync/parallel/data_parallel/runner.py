@@ -71,6 +71,7 @@ class Runner:
         self.folded = Folded(self.warn)
         self.per_sample: dict[str, int] = {}  # attributes that were joined, and along which axis
         self._signature: tuple[nn.Module, Signature] | None = None
+        self._last: tuple[Any, Any, Layout | None] = None, None, None  # most calls repeat it
         self._calls: Counter[bool] = Counter()
         self._lock = threading.RLock()
 
@@ -78,9 +79,10 @@ class Runner:
         with self._lock:
             if self._signature is None or self._signature[0] is not module:
                 self._signature = module, Signature(module, self.in_dims)
+                self._last = None, None, None
             call = Call(self._signature[1], args, kwargs, module.training)
             trial = Trial(self.replicas, call, self.per_sample)
-            layout = self.choose_layout(module, call, trial)
+            layout = self._choose_layout(module, call, trial)
             if layout is None:
                 result = self._run_whole(module, args, kwargs)
             else:
@@ -88,7 +90,7 @@ class Runner:
             self.warn.flush()
             return result
 
-    def choose_layout(self, module: nn.Module, call: Call, trial: Trial) -> Layout | None:
+    def _choose_layout(self, module: nn.Module, call: Call, trial: Trial) -> Layout | None:
         if len(self.devices) == 1:
             return None
         if in_functorch_transform() or torch.jit.is_tracing():
@@ -96,10 +98,14 @@ class Runner:
             return None
         if not self.replicas.update(module):
             return None  # lazy layers take their shapes and initial values from this call
-        readings = inputs.readings(call.parts, self.dim)
-        if not readings:
-            self.warn("no batch", "found no batch in the arguments, so nothing is split.")
-        layout = self.layouts.choose(readings, call.context, trial.works)
+        outline = call.outline()
+        if outline is None or outline != self._last[0]:
+            readings = inputs.readings(call.parts, self.dim)
+            if not readings:
+                self.warn("no batch", "found no batch in the arguments, so nothing is split.")
+            layout = self.layouts.choose(readings, call.context, trial.works)
+            self._last = outline, call.context, layout
+        _, call.context, layout = self._last
         return layout if layout is not None and layout.rows > 1 else None
 
     def _run_whole(self, module: nn.Module, args: Any, kwargs: Any) -> Any:

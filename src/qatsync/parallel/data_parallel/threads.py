@@ -6,7 +6,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -60,7 +60,7 @@ class Workers:
     def run(
         self, jobs: Sequence[Callable[[], Any]], devices: Sequence[torch.device], meeting: Meeting
     ) -> list[Any]:
-        self._hire(len(jobs) - 1)
+        self._hire(devices[1:])
         results: list[Any] = [None] * len(jobs)
 
         def work(index: int, state: CallerState | None) -> None:
@@ -102,14 +102,14 @@ class Workers:
             _wait_for(pending)
             raise
 
-    def _hire(self, count: int) -> None:
+    def _hire(self, devices: Sequence[torch.device]) -> None:
         if self._process != os.getpid():  # threads do not survive a fork
             self._process = os.getpid()
             self._inboxes.clear()
-        while len(self._inboxes) < count:
+        for device in devices[len(self._inboxes) :]:
             inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
             name = f"qatsync-replica-{len(self._inboxes) + 1}"
-            threading.Thread(target=_serve, args=(inbox,), name=name, daemon=True).start()
+            threading.Thread(target=_serve, args=(inbox, device), name=name, daemon=True).start()
             self._inboxes.append(inbox)
 
 
@@ -119,7 +119,11 @@ def _wait_for(locks: Sequence[Any]) -> None:
             pass
 
 
-def _serve(inbox: "queue.SimpleQueue[Any]") -> None:
+def _serve(inbox: "queue.SimpleQueue[Any]", device: torch.device) -> None:
+    if device.type == "cuda":
+        # Any call gives the thread a CUDA context. cuBLAS warns if it comes first.
+        with suppress(RuntimeError), torch.cuda.device(device):
+            torch.cuda.current_stream().query()
     while (task := inbox.get()) is not None:
         job, done = task
         job()
