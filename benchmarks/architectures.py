@@ -23,10 +23,11 @@ from typing import NamedTuple
 
 import timm
 import torch
-import torchvision
 import transformers
 from torch import nn
-from torchvision.models import detection
+from torchvision import models
+from torchvision.models import detection, segmentation
+from torchvision.models.feature_extraction import create_feature_extractor
 
 import qatsync
 from qatsync._torch_private import tree_leaves
@@ -74,29 +75,30 @@ def with_decoder(inputs):
 
 
 def vision(name, task="classification", sizes=(64, 96), **options):
-    def build():
-        return torchvision.models.get_model(name, num_classes=10, **options)
+    return shallow(lambda: models.get_model(name, num_classes=10, **options), task, sizes)
 
+
+def shallow(build, task="classification", sizes=(64, 96)):
     return Architecture("torchvision", task, build, images(*sizes))
 
 
-def segmenter(name, **options):
-    return vision(name, "segmentation", weights_backbone=None, **options)
+def deeplab():
+    resnet = models.ResNet(models.resnet.BasicBlock, [1] * 4)
+    backbone = create_feature_extractor(resnet, {"layer2": "aux", "layer3": "out"})
+    heads = segmentation.deeplabv3.DeepLabHead(256, 3), segmentation.fcn.FCNHead(128, 3)
+    return segmentation.DeepLabV3(backbone, *heads)
 
 
 def detector(kind, **options):
     def build():
-        backbone = detection.backbone_utils.resnet_fpn_backbone(
-            backbone_name="resnet18",
-            weights=None,
-            norm_layer=nn.BatchNorm2d,
-            trainable_layers=5,
-            returned_layers=None if kind is detection.MaskRCNN else [2, 3, 4],
-            extra_blocks=None
-            if kind is detection.MaskRCNN
-            else torchvision.ops.feature_pyramid_network.LastLevelP6P7(256, 256),
-        )
-        return kind(backbone, num_classes=3, min_size=64, max_size=96, **options)
+        resnet = models.ResNet(models.resnet.BasicBlock, [1] * 4)
+        levels = {"layer2": "0", "layer3": "1"}
+        backbone = detection.backbone_utils.BackboneWithFPN(resnet, levels, [128, 256], 32)
+        anchors = detection.anchor_utils.AnchorGenerator([(16,), (32,), (64,)], [(1.0,)] * 3)
+        named = {
+            "rpn_anchor_generator" if kind is detection.MaskRCNN else "anchor_generator": anchors
+        }
+        return kind(backbone, num_classes=3, min_size=64, max_size=96, **named, **options)
 
     return Architecture("torchvision", "detection", build, annotated)
 
@@ -140,6 +142,12 @@ _SPEECH = {**_BOTH, "vocab_size": 100, "use_cache": False, "decoder_start_token_
 _SPEECH |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _PIXELS = images(64, 96, key="pixel_values")
 _SMALL_RESNET = {"model_type": "resnet", "depths": [1] * 4, "hidden_sizes": [16, 32, 48, 64]}
+_MBCONVS = [
+    models.efficientnet.MBConvConfig(*stage)
+    for stage in [(1, 3, 1, 32, 16, 1), (6, 3, 2, 16, 24, 2), (6, 5, 2, 24, 40, 1)]
+]
+_REGNET = models.regnet.BlockParams([1, 2], [16, 32], [8, 8], [1.0, 1.0], [2, 2], se_ratio=0.25)
+_SWIN = models.swin_transformer.SwinTransformerBlockV2
 _RCNN = {
     "rpn_post_nms_top_n_train": 8,
     "rpn_post_nms_top_n_test": 8,
@@ -151,42 +159,23 @@ ARCHITECTURES = {
     "ResNet-18": vision("resnet18"),
     "MobileNetV2": vision("mobilenet_v2", width_mult=0.35),
     "MobileNetV3": vision("mobilenet_v3_small"),
-    "EfficientNet-B0": vision("efficientnet_b0"),
-    "RegNetY": vision("regnet_y_400mf"),
-    "ShuffleNetV2": vision("shufflenet_v2_x0_5"),
+    "EfficientNet": shallow(lambda: models.EfficientNet(_MBCONVS, dropout=0.2, num_classes=10)),
+    "RegNetY": shallow(lambda: models.RegNet(_REGNET, num_classes=10)),
+    "ShuffleNetV2": shallow(lambda: models.ShuffleNetV2([2, 2, 2], [24, 48, 96, 192, 256])),
     "SqueezeNet": vision("squeezenet1_1"),
-    "MNASNet": vision("mnasnet0_5"),
     "GoogLeNet": vision("googlenet", init_weights=False),
-    "DenseNet": Architecture(
-        "torchvision",
-        "classification",
-        lambda: torchvision.models.DenseNet(8, (2, 2, 2), 16, memory_efficient=True),
-        images(32, 48),
+    "DenseNet": shallow(lambda: models.DenseNet(8, (2, 2, 2), 16, memory_efficient=True)),
+    "Swin V2": shallow(
+        lambda: models.SwinTransformer([4, 4], 24, [2, 1], [2, 4], [4, 4], block=_SWIN)
     ),
-    "Swin V2": Architecture(
-        "torchvision",
-        "classification",
-        lambda: torchvision.models.SwinTransformer(
-            [4, 4],
-            24,
-            [2, 2],
-            [2, 4],
-            [4, 4],
-            block=torchvision.models.swin_transformer.SwinTransformerBlockV2,
-        ),
-        images(64, 96),
-    ),
-    "ViT (torchvision)": Architecture(
-        "torchvision",
-        "classification",
-        lambda: torchvision.models.VisionTransformer(32, 8, 2, 2, 32, 64),
-        images(32, 32),
+    "ViT (torchvision)": shallow(
+        lambda: models.VisionTransformer(32, 8, 2, 2, 32, 64), sizes=(32, 32)
     ),
     "R3D-18": vision("r3d_18", "video")._replace(
         inputs=lambda batch, size: (torch.randn(batch, 3, 4 + 2 * size, 24, 24),)
     ),
-    "LR-ASPP": segmenter("lraspp_mobilenet_v3_large"),
-    "DeepLabV3": segmenter("deeplabv3_mobilenet_v3_large", aux_loss=True),
+    "LR-ASPP": vision("lraspp_mobilenet_v3_large", "segmentation", weights_backbone=None),
+    "DeepLabV3": shallow(deeplab, "segmentation"),
     "SSDlite": Architecture("torchvision", "detection", ssdlite, annotated),
     "RetinaNet": detector(detection.RetinaNet),
     "FCOS": detector(detection.FCOS),
@@ -198,12 +187,12 @@ ARCHITECTURES = {
     "ResNeSt": from_timm("resnest14d"),
     "NFNet": from_timm("test_nfnet"),
     "ConvNeXt V2": from_timm("convnextv2_atto", depths=(1, 1, 1, 1), drop_path_rate=0.1),
-    "ViT (timm)": from_timm("test_vit", img_size=64, dynamic_img_size=True),
+    "ViT (timm)": from_timm("test_vit", depth=2, img_size=64, dynamic_img_size=True),
     "EVA-02": from_timm("eva02_tiny_patch14_224", (56, 84), depth=2, dynamic_img_size=True),
     "MobileViT": from_timm("mobilevit_xxs", (64, 128)),
     "EfficientViT": from_timm("efficientvit_b0"),
     "LeViT": from_timm("levit_128s", (64, 64), img_size=64, depth=(1, 1, 1)),
-    "MLP-Mixer": from_timm("mixer_s32_224", (64, 64), img_size=64),
+    "MLP-Mixer": from_timm("mixer_s32_224", (64, 64), img_size=64, num_blocks=2),
     "BERT": hugging_face("BertForMaskedLM", "text", tokens, **_TEXT),
     "ALBERT": hugging_face(
         "AlbertForSequenceClassification", "text", tokens, embedding_size=16, **_TEXT
@@ -355,25 +344,35 @@ def examine(architecture):
     return model, at_8[0], max(at_16)
 
 
+def shapes(example):
+    return [tensor.shape for tensor in tree_leaves(example)]
+
+
 def exports(model, architecture):
     """Whether the file is written, agrees with the model, and runs at another batch and size."""
-    example, other = architecture.inputs(2, 0), architecture.inputs(3, 1)
+    example = architecture.inputs(2, 0)
     if architecture.inputs is annotated:  # lists of images, whose length the file fixes
-        example, other = example[:1], architecture.inputs(2, 0)[:1]
+        example = example[:1]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            exported = qatsync.load(qatsync.export(model, example, Path(folder) / "model.onnx"))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("always", "qatsync: the file takes only")
+                path = qatsync.export(model, example, Path(folder) / "model.onnx")
+            exported = qatsync.load(path)
         except Exception:
             traceback.print_exc(limit=-3)
             return "no"
-        for candidate, verdict in (other, "yes"), (architecture.inputs(3, 0), "at one size"):
+        others = {"any size": architecture.inputs(3, 1), "any batch": architecture.inputs(3, 0)}
+        if shapes(others["any size"]) == shapes(others["any batch"]):
+            del others["any size"]
+        for verdict, candidate in others.items():
             try:
                 run(exported, candidate)
             except Exception:
                 continue
             return verdict
         run(exported, example)
-        return "at one shape"
+        return "one shape"
 
 
 def main():

@@ -1,8 +1,10 @@
 """Every promised kind of model, through the whole life of a prepared one."""
 
 import copy
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -123,3 +125,50 @@ def test_training_on_a_gpu(name, precision):
     assert model.qatsync_ranges.is_cuda
     assert model.qatsync_ranges.isfinite().all()
     assert model.qatsync_updates.max() == 13
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_torchs_fused_encoder_path_does_not_bypass_quantization(batch_first):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first).eval()
+    padding = torch.arange(6) >= torch.tensor([[6], [4], [5], [6], [3], [6]])
+    example = {"src": torch.randn(6, 6, 16), "src_key_padding_mask": padding}
+    expected = model(**example)
+    with_gradients = qatsync.prepare(model, example)(**example)
+    assert torch.equal(run(model, ((), example)), with_gradients)
+    assert 1e-3 < relative_error(with_gradients, expected) < 0.05
+
+
+def test_cross_attention_with_other_key_and_value_sizes():
+    model = nn.MultiheadAttention(16, 2, kdim=8, vdim=4)
+    example = torch.randn(5, 2, 16), 100 * torch.randn(7, 2, 8), torch.randn(7, 2, 4) / 100
+    assert len(qatsync.ranges(qatsync.prepare(model, example))) == 4
+
+
+def test_gpt2_quantizes_the_tokens_of_a_cached_step_like_any_others():
+    kind = KINDS["gpt2"]
+    ids = kind.example()["input_ids"]
+    model = qatsync.prepare(kind.build(), ids).eval()
+    cache = model(ids[:, :-1], use_cache=True).past_key_values
+    last = model(ids[:, -1:], past_key_values=cache).logits
+    assert relative_error(last, model(ids).logits[:, -1:]) < 1e-3
+
+
+def test_save_pretrained_keeps_the_ranges(tmp_path):
+    from safetensors.torch import load_file
+
+    kind, inputs = KINDS["bert"], KINDS["bert"].inputs(2, 1)
+    model = qatsync.prepare(kind.build(), kind.example()).eval()
+    model.save_pretrained(tmp_path)
+    fresh = qatsync.prepare(type(model).from_pretrained(tmp_path), kind.example())
+    fresh.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(run(fresh, inputs), run(model, inputs))
+
+
+def test_a_deleted_model_is_freed():
+    model = qatsync.prepare(Dynamic(), torch.ones(2, 8))
+    step(model, torch.ones(2, 8))
+    weight = weakref.ref(model.head.weight)
+    del model
+    gc.collect()
+    assert weight() is None
