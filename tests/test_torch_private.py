@@ -253,3 +253,16 @@ def test_unlisted_gloo_group_and_its_timeout():
         assert dist.get_pg_count() == 1
     finally:
         dist.destroy_process_group()
+
+
+def test_join_shadows():
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ddp, found = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)), []
+        for options in {}, {"enable": False}, {"throw_on_early_termination": True}:
+            ddp.join(**options)
+            found.append(private.join_shadows(ddp))
+        assert found == [True, False, False]
+    finally:
+        dist.destroy_process_group()

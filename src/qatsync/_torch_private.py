@@ -202,3 +202,9 @@ def unlisted_gloo_group(parent: Any, name: str, timeout: timedelta) -> Any:
     for device in ("cpu", "cuda"):
         group._register_backend(torch.device(device), group.BackendType.GLOO, backend)
     return group
+
+
+def join_shadows(joinable: Any) -> bool:
+    """Whether the latest Join has the ranks that finish early answer the others' collectives."""
+    config = joinable._join_config
+    return config.enable and not config.throw_on_early_termination

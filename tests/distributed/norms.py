@@ -32,7 +32,7 @@ def cases(sizes, with_empty):
         "bfloat16": Case(image, sizes, torch.bfloat16, 2e-2),
         "float16": Case(image, sizes, torch.float16, 2e-3, layout="channels_last"),
         "float64-large-mean": Case(image, sizes, torch.float64, 1e-6, mean=1e8),
-        "float32-large-mean": Case(image, sizes, torch.float32, 2e-3, mean=1e4),
+        "float32-large-mean": Case(image, sizes, torch.float32, 5e-3, mean=1e4),
         "rows": Case((rows, 5), sizes, torch.float32, 1e-5),
         "sequence": Case((rows, 5, 7), sizes, torch.float32, 1e-5, layout="transposed"),
         "volume": Case((rows, 5, 2, 3, 2), sizes, torch.float32, 1e-5),

@@ -210,6 +210,15 @@ def test_misuse_is_refused():
         assert "from inside qatsync.DataParallel" in found["threads"]
 
 
+def prepares_by_itself(rank):
+    if rank == 0:
+        qatsync.prepare(float_model(), images(0))
+
+
+def test_preparing_on_one_rank_only():
+    assert "pass alone=True" in errors(prepares_by_itself, 2)[0]
+
+
 def prepared_apart(rank, connect):
     model = qatsync.prepare(float_model(), images(0), target=["onnxruntime", "tensorrt"][rank])
     connect()

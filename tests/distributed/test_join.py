@@ -84,8 +84,24 @@ def afterwards():
     return used, freed, state_of(twin)
 
 
+def two_models(rank):
+    models, wrappers, optimizers = zip(*(build(Run(seed=seed)) for seed in (0, 1)), strict=True)
+    with Join(list(wrappers)):
+        for step in range(rank):
+            for wrapped, optimizer in zip(wrappers, optimizers, strict=True):
+                train_step(wrapped, optimizer, Run(), step)
+    return [state_of(model) for model in models]
+
+
+def disabled():
+    model, wrapped, _ = build(Run())
+    with wrapped.join(enable=False):
+        return collectives(lambda: model(share(images(0))))
+
+
 def everything(rank):
     found = {name: uneven(rank, *case) for name, case in CASES.items()}
+    found |= {"two models": two_models(rank), "disabled": disabled()}
     return {**found, "sharded": uneven(rank, *CASES["learned"], True), "after": afterwards()}
 
 
@@ -106,6 +122,16 @@ def test_a_sharded_optimizer_steps_on_finished_ranks_without_committing():
     assert_identical(states)
     assert (states[0]["qatsync_updates"] == 1 + 3 * EPOCHS).all()
     assert not states[0]["qatsync_nudges"].any()
+
+
+def test_two_models_in_one_join():
+    states = [rank["two models"] for rank in _ranks()]
+    assert_identical(states)
+    assert [state["norm.num_batches_tracked"] for state in states[0]] == [2, 2]
+
+
+def test_a_disabled_join_changes_nothing():
+    assert [rank["disabled"] for rank in _ranks()] == [["allreduce"] * 2] * 3
 
 
 def test_join_leaves_nothing_behind_and_covers_a_copy():

@@ -243,6 +243,25 @@ def test_other_ways_to_the_same_model(fn):
     assert_matches(results(fn), _trained(_prepared(Residual)))
 
 
+class Handmade(nn.BatchNorm1d):
+    def forward(self, x):
+        if self.training:
+            self.running_mean.lerp_(x.detach().mean(0), 0.1)
+        return x * self.weight + self.bias
+
+
+@case
+def unsynced_statistics(_rank):
+    model = nn.Sequential(nn.Linear(2, 2), Handmade(2), nn.BatchNorm1d(2))
+    wrapped = ddp(qatsync.prepare(model, torch.randn(2, 2)))
+    return {name for name, _ in model.named_buffers()} - wrapped.parameters_to_ignore
+
+
+def test_ddp_still_broadcasts_the_buffers_that_are_not_synced():
+    names = {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
+    assert results(unsynced_statistics) == [names] * 2
+
+
 @case
 def alone(rank):
     model = qatsync.prepare(float_model(), images(0), alone=True)

@@ -120,7 +120,7 @@ def meet(root: Root) -> None:
     check_same(facts, "training", root, workers)
     _merge_ranges(root, workers)
     # Statistics and learned scales go with the weights, which DDP takes from its first worker.
-    copy_from_leader(synced_buffers(root), True, workers)
+    copy_from_leader(state_buffers(root), True, workers)
     root._qatsync_met = True
 
 
@@ -135,10 +135,10 @@ def _merge_ranges(root: Root, workers: Workers) -> None:
     updates.copy_(most)
 
 
-def synced_buffers(root: Root) -> list[Tensor]:
-    """The buffers that qatsync keeps equal on all workers."""
+def state_buffers(root: Root, which: Callable[[nn.Module], bool] = lambda _: True) -> list[Tensor]:
+    """qatsync's own buffers, and the statistics of the batch norms that ``which`` accepts."""
     own = [t for name, t in root.named_buffers(recurse=False) if name.startswith("qatsync_")]
-    norms = [m for m in root.modules() if isinstance(m, private.BatchNorm)]
+    norms = [m for m in root.modules() if isinstance(m, private.BatchNorm) and which(m)]
     stock = ("running_mean", "running_var", "num_batches_tracked")
     return own + [t for m in norms for name in stock if (t := getattr(m, name, None)) is not None]
 

@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from qatsync.model import agreement, ddp
 from qatsync.model.notices import warn_once
 from qatsync.model.state import Root, follow_ranges, roots
-from qatsync.parallel import batch_norm, messages
+from qatsync.parallel import batch_norm, messages, relay
 from qatsync.quant import learned, ranges
 
 # In order of creation, so that all workers commit their models in the same order.
@@ -38,8 +38,9 @@ def update_ranges(model: nn.Module) -> None:
 @torch.no_grad()
 def _commit(root: Root, overflowed: Tensor | None = None) -> None:
     state = root._qatsync
-    relay = state.workers.relay
-    if state.frozen_ranges or (relay is not None and relay.standing_by):
+    join = relay.current(state.workers)
+    # Inside Join, ZeroRedundancyOptimizer goes on stepping on a worker that has run out of data.
+    if state.frozen_ranges or (join is not None and join.standing_by):
         _drop_nudges(root)
         return
     follow_ranges(root)

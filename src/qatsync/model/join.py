@@ -6,9 +6,10 @@ from typing import Any
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
+from qatsync import _torch_private as private
 from qatsync.model import agreement
 from qatsync.model.state import Root
-from qatsync.parallel.relay import Relay
+from qatsync.parallel import relay
 
 
 def cover(ddp: DistributedDataParallel, roots: list[Root]) -> None:
@@ -24,34 +25,28 @@ class _HookMaker:
     def __call__(self, **options: Any) -> JoinHook:
         ddp = self._ddp()
         assert ddp is not None
-        return _Hook(type(ddp).join_hook(ddp, **options), self._roots)
+        return _Hook(ddp, self._roots, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _HookMaker, (self._ddp(), self._roots)
 
 
 class _Hook(JoinHook):
-    def __init__(self, inner: JoinHook, roots: list[Root]) -> None:
-        self._inner, self._roots = inner, roots
-        self._relay: Relay | None = Relay(roots[0]._qatsync.workers)
-        self._share_relay()
+    def __init__(self, ddp: DistributedDataParallel, roots: list[Root], **options: Any) -> None:
+        self._inner, self._roots = type(ddp).join_hook(ddp, **options), roots
+        self._workers = roots[0]._qatsync.workers
+        # Join tells the wrapper whether it is enabled only after it has asked for this hook.
+        relay.begin(self._workers, needed=lambda: private.join_shadows(ddp))
 
     def main_hook(self) -> None:
-        if self._relay is None:
+        if (route := relay.current(self._workers)) is None:
             raise RuntimeError("qatsync: this Join has been used; create a new one for each loop")
-        self._relay.stand_by()
+        route.stand_by()
         self._inner.main_hook()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        relay, self._relay = self._relay, None
-        self._share_relay()
-        if relay is not None:
-            relay.finish()
+        relay.end(self._workers)
         self._inner.post_hook(is_last_joiner)
         for root in self._roots:
-            buffers = agreement.synced_buffers(root)
-            agreement.copy_from_leader(buffers, is_last_joiner, root._qatsync.workers)
-
-    def _share_relay(self) -> None:
-        for root in self._roots:
-            root._qatsync.workers.relay = self._relay
+            buffers = agreement.state_buffers(root)
+            agreement.copy_from_leader(buffers, is_last_joiner, self._workers)

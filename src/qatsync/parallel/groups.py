@@ -24,7 +24,7 @@ def sibling(parent: "dist.ProcessGroup", on_host: bool = False) -> "dist.Process
     made = _made.setdefault(parent, {})
     if on_host not in made:
         timeout = private.group_timeout(parent)
-        backend = "gloo" if on_host else dist.get_backend_config(parent)
+        backend = "gloo" if on_host else dist.get_backend(parent)
         if dist.get_process_group_ranks(parent) == list(range(dist.get_world_size())):
             made[on_host] = dist.new_group(timeout=timeout, backend=backend, group_desc="qatsync")
         elif on_host or is_gloo(parent):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qatsync import _torch_private as private
-from qatsync.parallel import groups
+from qatsync.parallel import groups, relay
 from qatsync.parallel.data_parallel.seat import current_seat
 from qatsync.parallel.workers import Workers, by_key
 
@@ -36,8 +36,8 @@ def reduce(values: Tensor, op: str, place: str, workers: Workers, rows: int = 1)
             f"{place} cannot be synced over processes from inside qatsync.DataParallel. Use one "
             "process for each device, or freeze batch norm."
         )
-    if workers.relay is not None:
-        return _relayed(values, op, place, workers)
+    if (route := relay.current(workers)) is not None:
+        return _relayed(values, op, place, route)
     tag, count = zlib.crc32(place.encode()) + 1, values.numel()
     length = max(count, workers.values, rows * (1 + 2 * workers.channels))
     message = values.new_full((2 + length,), tag, dtype=torch.float64)
@@ -71,9 +71,8 @@ def _(values: Tensor, op: str, place: str, key: int, rows: int) -> Tensor:
     return values.new_empty(values.shape, dtype=torch.float64)
 
 
-def _relayed(values: Tensor, op: str, place: str, workers: Workers) -> Tensor:
-    assert workers.relay is not None
-    offers = workers.relay.exchange(place, values.detach().to("cpu", torch.float64, copy=True))
+def _relayed(values: Tensor, op: str, place: str, route: relay.Relay) -> Tensor:
+    offers = route.exchange(place, values.detach().to("cpu", torch.float64, copy=True))
     _check_places({rank: theirs for rank, (theirs, _) in offers.items()})
     parts = torch.stack([part for _, part in offers.values()])
     return (parts.amax(0) if op == "max" else parts.sum(0)).to(values.device)

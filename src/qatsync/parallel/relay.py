@@ -6,6 +6,8 @@ The messages go over gloo, since NCCL can deadlock when two threads use it.
 """
 
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -14,11 +16,34 @@ from torch import Tensor
 from qatsync.parallel import groups
 from qatsync.parallel.workers import Workers
 
+# One for each group, however many models a Join covers, since only one thread may answer.
+_open: "weakref.WeakKeyDictionary[dist.ProcessGroup, Relay]" = weakref.WeakKeyDictionary()
+
+
+def begin(workers: Workers, needed: Callable[[], bool]) -> None:
+    """All workers call this together. ``needed`` is asked once, when the first message is due."""
+    _open[workers.group] = Relay(workers, needed)
+
+
+def current(workers: Workers) -> "Relay | None":
+    relay = _open.get(workers.group) if _open and workers.together else None
+    if relay is not None and relay.needed is not None:
+        if not relay.needed():
+            del _open[workers.group]
+            return None
+        relay.needed = None
+    return relay
+
+
+def end(workers: Workers) -> None:
+    if (relay := current(workers)) is not None:
+        del _open[workers.group]
+        relay.finish()
+
 
 class Relay:
-    """All workers create one together, and all call ``finish``."""
-
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, needed: Callable[[], bool]) -> None:
+        self.needed: Callable[[], bool] | None = needed
         self._workers, self._ranks = workers, workers.ranks
         self._thread: threading.Thread | None = None
         self._error: RuntimeError | None = None

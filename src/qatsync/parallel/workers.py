@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,10 +13,17 @@ from torch import Tensor
 from qatsync import _torch_private as private
 from qatsync.parallel import groups
 
-if TYPE_CHECKING:
-    from qatsync.parallel.relay import Relay
-
 T = TypeVar("T")
+
+_SETTING_UP = "the set-up"
+_SET_UP_ADVICE = (
+    "Every worker must call prepare and calibrate; for a model that only this process has, pass "
+    "alone=True to prepare."
+)
+_STEP_ADVICE = (
+    "Every worker must run each live batch norm and each optimizer step; for unequal numbers of "
+    "batches, use DistributedDataParallel.join()."
+)
 
 _serial = itertools.count()
 by_key: "weakref.WeakValueDictionary[int, Workers]" = weakref.WeakValueDictionary()
@@ -48,7 +55,6 @@ class Workers:
         self._group, self.alone = group, alone
         self.channels, self.values = channels, values
         self._lost_group = False
-        self.relay: Relay | None = None  # set while a Join lasts
         self.key = next(_serial)  # stands for this object in compiled graphs
         by_key[self.key] = self
 
@@ -96,7 +102,7 @@ class Workers:
         values: list[Any] = [None] * self.size
         on_gpu = near is not None and near.type == "cuda"
         group = self.group
-        with self.explaining("setting up"), torch.cuda.device(near) if on_gpu else nullcontext():
+        with self.explaining(_SETTING_UP), torch.cuda.device(near) if on_gpu else nullcontext():
             dist.all_gather_object(values, value, group)
         return values
 
@@ -108,19 +114,18 @@ class Workers:
             yield
         except (RuntimeError, ValueError) as error:
             seconds = private.group_timeout(group).total_seconds()
+            advice = _SET_UP_ADVICE if place == _SETTING_UP else _STEP_ADVICE
             raise RuntimeError(
                 f"qatsync: rank {dist.get_rank()} lost the other workers at {place}. One of them "
                 f"has died, run out of data, or not come here within {seconds:g} s, the timeout of "
-                "the process group. Every worker must run each live batch norm and each optimizer "
-                "step; for unequal numbers of batches, use DistributedDataParallel.join(). "
-                f"The backend says: {error}"
+                f"the process group. {advice} The backend says: {error}"
             ) from error
 
     def _reduce(self, tensor: Tensor, op: str) -> Tensor:
         """A model is often still on the CPU when it is set up, where NCCL cannot reach it."""
         devices = groups.backends(self.group)
         sent = tensor if tensor.device.type in devices else tensor.to(next(iter(devices)))
-        with self.explaining("setting up"):
+        with self.explaining(_SETTING_UP):
             dist.all_reduce(sent, getattr(dist.ReduceOp, op), self.group)
         return tensor.copy_(sent)
 
