@@ -33,6 +33,19 @@ def test_a_bias_of_3_survives_a_weight_scale_of_1e_minus_9(recipe, ship, path):
     assert kernels(path).keys() >= {"QGemm", "QLinearConv"}
 
 
+def test_a_bias_that_is_added_after_a_product_survives_too(ship, path):
+    def forward(net, x):
+        return net.after(net.tiny(x)), net.after(x[0] @ net.tiny.weight + net.tiny.bias)
+
+    model = Net(forward, tiny=nn.Linear(4, 4), after=nn.Linear(4, 4))
+    model.tiny.weight.data *= 1e-7
+    nn.init.constant_(model.tiny.bias, 3.0)
+    x = torch.rand(2, 5, 4)
+    assert_same(ship(calibrated(model, x), x, dynamic_axes={}), model, x)
+    found = kernels(path)
+    assert found["QGemm"] + found["MatMulIntegerToFloat"] == 4
+
+
 @pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
 def test_inputs_beyond_the_range_are_clamped_as_in_training(target, ship, path):
     x = torch.randn(4, 3, 6, 6)

@@ -107,6 +107,8 @@ class _Weight:
     ) -> ir.Value:
         """The kernel takes int8, and a bias in steps that get finer as the codes get larger."""
         layer.meta["on_integers"] = True
+        if layer.op_type == "MatMul":
+            _settle_added_bias(layer, weight.codes.shape[1])
         axis, gain = _output_axis(layer), 1
         if editing.operand(layer, 2) is not None:
             gain = 2 ** max((_SAFE_WEIGHT // self.mark.grid.qmax).bit_length() - 1, 0)
@@ -167,6 +169,30 @@ class _Weight:
 def _has_integer_kernel(layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:
     is_plain = weight.group_size is None and layer.op_type != "ConvTranspose"
     return is_plain and source.grid.qmax == 255
+
+
+def _settle_added_bias(matmul: ir.Node, channels: int) -> None:
+    """ONNX Runtime joins a MatMul and an Add into a Gemm, if it has two axes or fixed sizes.
+
+    That Gemm then runs in float, or with a bias that may have overflowed. So the first kind is
+    joined here, and the second gets a bias in a shape that is left alone.
+    """
+    product, readers = matmul.outputs[0], matmul.outputs[0].consumers()
+    if len(readers) != 1 or readers[0].op_type != "Add" or product.is_graph_output():
+        return
+    total = readers[0]
+    position = 1 - total.inputs.index(product)
+    bias = editing.constant(total.inputs[position])
+    if bias is None or product.shape is None or bias.shape not in ((channels,), (1, channels)):
+        return
+    if len(product.shape) == 2:
+        matmul.op_type = "Gemm"
+        matmul.resize_inputs(3)
+        matmul.replace_input_with(2, Before(matmul, f"{matmul.name}").constant("bias", bias.ravel()))
+        editing.replace(total.outputs[0], product)
+    elif len(product.shape) > 2 and product.shape.is_static():
+        padded = Before(total, f"{matmul.name}").constant("bias", bias.reshape(1, 1, -1))
+        total.replace_input_with(position, padded)
 
 
 def _as_matmul(gemm: ir.Node) -> bool:
