@@ -192,7 +192,7 @@ ARCHITECTURES = {
     "MobileViT": from_timm("mobilevit_xxs", (64, 128)),
     "EfficientViT": from_timm("efficientvit_b0"),
     "LeViT": from_timm("levit_128s", (64, 64), img_size=64, depth=(1, 1, 1)),
-    "MLP-Mixer": from_timm("mixer_s32_224", (64, 64), img_size=64, num_blocks=2),
+    "MLP-Mixer": from_timm("mixer_s32_224", (64, 64), img_size=64),
     "BERT": hugging_face("BertForMaskedLM", "text", tokens, **_TEXT),
     "ALBERT": hugging_face(
         "AlbertForSequenceClassification", "text", tokens, embedding_size=16, **_TEXT
@@ -251,11 +251,14 @@ ARCHITECTURES = {
 }
 
 
+def call(model, example):
+    transformers.set_seed(0)
+    return model(**example) if isinstance(example, dict) else model(*example)
+
+
 def run(model, example):
     """All float outputs as one vector."""
-    transformers.set_seed(0)
-    output = model(**example) if isinstance(example, dict) else model(*example)
-    return as_vector(output)
+    return as_vector(call(model, example))
 
 
 def as_vector(output):
@@ -356,22 +359,22 @@ def exports(model, architecture):
     with tempfile.TemporaryDirectory() as folder:
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("always", "qatsync: the file takes only")
+                warnings.filterwarnings("always", "qatsync: (the file takes only|.* only zeros)")
                 path = qatsync.export(model, example, Path(folder) / "model.onnx")
             exported = qatsync.load(path)
-        except Exception:
-            traceback.print_exc(limit=-3)
+        except Exception as error:
+            print(f"{type(error).__name__}: {error}", file=sys.stderr)
             return "no"
         others = {"any size": architecture.inputs(3, 1), "any batch": architecture.inputs(3, 0)}
         if shapes(others["any size"]) == shapes(others["any batch"]):
             del others["any size"]
         for verdict, candidate in others.items():
             try:
-                run(exported, candidate)
+                call(exported, candidate)
             except Exception:
                 continue
             return verdict
-        run(exported, example)
+        call(exported, example)
         return "one shape"
 
 

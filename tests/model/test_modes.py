@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -235,3 +236,29 @@ def test_a_scripted_part_is_listed_as_float():
     calibrated(model, x := images())
     assert list(qatsync.summary(model).left_in_float) == ["1.0.weight"]
     assert 0 < relative_error(model(x), in_float(model, x)) < 0.05
+
+
+def extractor():
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    return create_feature_extractor(Residual(), {"head": "logits"})
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.fx.symbolic_trace(Residual()),
+        lambda: nn.Sequential(torch.fx.symbolic_trace(Residual())),
+        extractor,
+    ],
+)
+def test_copies_of_fx_graph_modules_stay_quantized(build, copier):
+    model = calibrated(build(), x := images())
+    twin = copier(copier(model))
+    assert len(sites(twin)) == 5
+    for training in False, True:
+        assert_same(twin.train(training)(x), model.train(training)(x))
+    qatsync.update_ranges(twin)
+    assert (twin.qatsync_updates.min(), model.qatsync_updates.max()) == (2, 1)
+    assert list(twin.state_dict()) == list(model.state_dict())

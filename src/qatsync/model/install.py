@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from qatsync import _torch_private as private
-from qatsync.model import commit, methods, stored
+from qatsync.model import commit, graph_modules, methods, stored
 from qatsync.model.methods import Method
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Placed, Scope
@@ -45,6 +45,9 @@ def _wrap(module: nn.Module, root: Root, placed: Placed) -> None:
         if hasattr(type(module), name):
             _override(module, root, placed, name, methods.run)
     vars(module)[_MARK] = vars(module)["forward"]
+    if isinstance(module, torch.fx.GraphModule):
+        _override(module, root, placed, "__deepcopy__", graph_modules.deep_copy)
+        _override(module, root, placed, "__reduce_ex__", graph_modules.reduce)
     if isinstance(module, private.BatchNorm):
         _override(module, root, placed, "train", methods.train_norm)
         methods.hold_norm(module, root._qatsync.frozen_batch_norm)
