@@ -87,7 +87,7 @@ def top1_of_model(model, batches):
 
 def milliseconds(files, feed):
     times = [[] for _ in files]
-    for _ in range(15):
+    for _ in range(9):
         for file, seen in zip(files, times, strict=True):
             file.run(None, feed)  # brings its weights back into the cache
             start = time.thread_time()
@@ -115,10 +115,13 @@ def measure(args, folder):
     print("MB: float {:.1f}, quantized {:.1f}".format(*(p.stat().st_size / 1e6 for p in paths)))
     slow, fast = milliseconds(files, arrays(example))
     print(f"ms: float {slow:.2f}, quantized {fast:.2f}, {slow / fast:.2f} times as fast")
-    if args.model != "mobilenet_v2":
-        unquantized, shipped = (top1_of_file(file, others) for file in files)
-        for name, top1 in (("simulated", top1_of_model(model, others)), ("float", unquantized)):
-            print(f"top-1 agrees with {name} on {(shipped == top1).sum()} of {len(top1)}")
+    if args.model == "mobilenet_v2":
+        return
+    shipped, references = top1_of_file(files[1], others), {"model": top1_of_model(model, others)}
+    if args.float:
+        references["float file"] = top1_of_file(files[0], others)
+    for name, top1 in references.items():
+        print(f"top-1 agrees with the {name} on {(shipped == top1).sum()} of {len(top1)}")
 
 
 def main():
@@ -128,6 +131,7 @@ def main():
     parser.add_argument("--calibration", type=int, default=64, help="inputs to calibrate on")
     parser.add_argument("--count", type=int, default=1000, help="most inputs to compare on")
     parser.add_argument("--method", default="minmax", help="of calibration")
+    parser.add_argument("--float", action="store_true", help="compare with the float file too")
     parser.add_argument("--recipe", default="int8")
     parser.add_argument("--target", default="onnxruntime")
     args = parser.parse_args()

@@ -188,7 +188,9 @@ def _settle_added_bias(matmul: ir.Node, channels: int) -> None:
     if len(product.shape) == 2:
         matmul.op_type = "Gemm"
         matmul.resize_inputs(3)
-        matmul.replace_input_with(2, Before(matmul, f"{matmul.name}").constant("bias", bias.ravel()))
+        matmul.replace_input_with(
+            2, Before(matmul, f"{matmul.name}").constant("bias", bias.ravel())
+        )
         editing.replace(total.outputs[0], product)
     elif len(product.shape) > 2 and product.shape.is_static():
         padded = Before(total, f"{matmul.name}").constant("bias", bias.reshape(1, 1, -1))
