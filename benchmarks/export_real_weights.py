@@ -1,6 +1,6 @@
 """Does the file agree with the model, and is it faster than the float file?
 
-    python benchmarks/export_real_weights.py resnet18 --data DIR
+    python -m benchmarks.export_real_weights resnet18 --data DIR
 
 DIR holds ``imagenet-sample/*/*.jpg`` and ``sst2/{train,dev}.tsv``. The model is calibrated, not
 trained, and compared on other inputs. The files run in plain ONNX Runtime sessions on one thread,

@@ -116,7 +116,7 @@ def test_generating_with_the_file_gives_the_models_tokens(ship):
     assert torch.equal(tokens, expected)
 
 
-@pytest.mark.parametrize("name", ["mobilenet_v2", _slow("encoder_layer"), _slow("lstm")])
+@pytest.mark.parametrize("name", ["encoder_layer", _slow("mobilenet_v2"), _slow("lstm")])
 def test_disabled_exports_the_float_model(name, ship, path):
     kind = KINDS[name]
     model = _trained(kind, kind.build())

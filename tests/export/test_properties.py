@@ -109,7 +109,7 @@ def _block(rng):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in range(80)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 5)) for seed in range(80)]
 )
 def test_random_networks(seed, ship, path):
     rng = random.Random(seed)

@@ -37,7 +37,9 @@ def test_training_goes_on_as_if_there_had_been_no_export(ship, path):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float64, marks=pytest.mark.slow)]
+)
 def test_the_file_is_float32_whatever_the_model_is(dtype, ship, path):
     model = calibrated(models.Residual(), IMAGES).to(dtype, memory_format=torch.channels_last)
     ship(torch.compile(model, backend="eager"), IMAGES.to(dtype))

@@ -9,14 +9,14 @@ from qatsync.export import editing
 from qatsync.export.editing import Before
 from qatsync.export.markers import ACTIVATION, ActivationMark, Marks
 
-_MOVERS = frozenset(
-    "DepthToSpace Expand Flatten Gather GatherND Identity MaxPool Pad Reshape Resize Slice "
-    "SpaceToDepth Split Squeeze Tile Transpose Unsqueeze".split()
-)
-_KERNELS = frozenset(
-    "Add AveragePool Concat Conv ConvTranspose Gemm GlobalAveragePool LeakyRelu MatMul Mul "
-    "Sigmoid".split()
-)
+_MOVER_NAMES = """
+    DepthToSpace Expand Flatten Gather GatherND Identity MaxPool Pad Reshape Resize Slice
+    SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
+"""
+_KERNEL_NAMES = """
+    Add AveragePool Concat Conv ConvTranspose Gemm GlobalAveragePool LeakyRelu MatMul Mul Sigmoid
+"""
+_MOVERS, _KERNELS = frozenset(_MOVER_NAMES.split()), frozenset(_KERNEL_NAMES.split())
 
 
 def lower(model: ir.Model, marks: Marks) -> None:

@@ -95,7 +95,7 @@ def _activation_node(x: Any, index: int) -> Any:
     return marked
 
 
-TRANSLATIONS = {torch.ops.qatsync.mark_activation.default: _activation_node}
+TRANSLATIONS: dict[Any, Any] = {torch.ops.qatsync.mark_activation.default: _activation_node}
 
 
 class Marking(Arithmetic):

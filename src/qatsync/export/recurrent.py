@@ -109,8 +109,8 @@ def _spread(data: Tensor, lengths: Tensor, steps: int, batch_first: bool = False
 
 
 def _run_padded(cell: _Cell, x: Tensor, state: Any, *rest: Any) -> tuple[Tensor, ...]:
-    *rest, batch_first = rest
-    y, *state = _run(cell, x.transpose(0, 1) if batch_first else x, None, state, *rest)
+    *options, batch_first = rest
+    y, *state = _run(cell, x.transpose(0, 1) if batch_first else x, None, state, *options)
     return y.transpose(0, 1) if batch_first else y, *state
 
 

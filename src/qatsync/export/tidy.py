@@ -52,13 +52,12 @@ def finish(model: ir.Model) -> None:
     """Drop what is unused, and the stack traces, which hold the paths of the user's files."""
     passes.RemoveUnusedNodesPass()(model)
     for graph in model.graphs():
-        for value in list(graph.initializers.values()):
+        for name, value in list(graph.initializers.items()):
             if not value.uses() and not value.is_graph_output():
-                del graph.initializers[value.name]
+                del graph.initializers[name]
     for node in editing.nodes(model):
-        for value in (*node.inputs, *node.outputs):
-            if value is not None:
-                value.metadata_props.clear()
+        for value in filter(None, (*node.inputs, *node.outputs)):
+            value.metadata_props.clear()
     passes.RemoveUnusedOpsetsPass()(model)
     passes.ClearMetadataAndDocStringPass()(model)
 

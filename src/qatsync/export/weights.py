@@ -33,7 +33,8 @@ def _codes(node: ir.Node, mark: WeightMark) -> Codes:
     if mark.eps is None:
         return Codes.of(weight, mark.grid, clip)
     bias, mean, var, gamma, beta = [*rest, None, None][:5]
-    assert mean is not None and var is not None
+    assert mean is not None
+    assert var is not None
     factor, shift = reference.fold(bias, reference.Norm(mean, var, gamma, beta, mark.eps))
     if not (factor.isfinite().all() and shift.isfinite().all()):
         raise ValueError(f"the batch norm after {mark.name} divides by zero or is not finite")
@@ -212,7 +213,7 @@ def _as_matmul(gemm: ir.Node) -> bool:
 
 
 def _output_axis(layer: ir.Node) -> int:
-    transposed = layer.op_type == "Gemm" and layer.attributes.get_int("transB", 0)
+    transposed = layer.op_type == "Gemm" and layer.attributes.get_int("transB") == 1
     return 0 if layer.op_type == "Conv" or transposed else 1
 
 
