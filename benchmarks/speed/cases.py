@@ -114,10 +114,12 @@ def _fx(model, x, frozen):
 def _pt2e(model, x, frozen):
     from torchao.quantization.pt2e import move_exported_model_to_eval
     from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+    from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
 
-    quantizer = x86.X86InductorQuantizer()
-    quantizer.set_global(x86.get_default_x86_inductor_quantization_config(is_qat=True))
+    # The x86 quantizer finds no layer in a graph from torch.export's default, non-strict mode.
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_qat=True)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+    frozen = frozen and bool(_norms(model))
     model = prepare_qat_pt2e(torch.export.export(model, (x,)).module(), quantizer).to(x.device)
     return move_exported_model_to_eval(model) if frozen else model
 

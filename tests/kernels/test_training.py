@@ -75,3 +75,18 @@ def test_a_whole_step_replays_from_a_cuda_graph(frozen):
         graph.replay()
         step(twin, x)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-2, atol=1e-3)
+
+
+def test_gradient_penalty_through_a_folded_layer(device, by_reference):
+    x = torch.randn(4, 3, 8, 8, device=device, requires_grad=True)
+    model = qatsync.prepare(Residual().to(device), x.detach())
+    qatsync.freeze(model)
+
+    def penalty_gradients():
+        model.zero_grad()
+        wanted = [x, model.conv.weight, model.norm.weight]
+        slopes = torch.autograd.grad(model(x).square().sum(), wanted, create_graph=True)
+        sum(slope.square().sum() for slope in slopes).backward()
+        return gradients(model)
+
+    assert relative_error(penalty_gradients(), by_reference(penalty_gradients)) < 0.02

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import qatsync
-from tests.models import KINDS, Residual, step
+from tests.models import KINDS, Residual, logits, step
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")
 
@@ -146,3 +146,19 @@ def test_graph_break(frozen):
     model = qatsync.prepare(Breaking().double(), images()[0])
     qatsync.freeze(model, ranges=False, batch_norm=frozen)
     train_both(model, images(), fullgraph=False)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "vit"])
+def test_transformers_give_one_graph(name):
+    args, kwargs = KINDS[name].inputs(2, 1)
+    model = qatsync.prepare(KINDS[name].build(), kwargs or args).eval()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with torch.no_grad():
+        assert torch.equal(logits(compiled(*args, **kwargs)), logits(model(*args, **kwargs)))
+
+
+def test_large_tensors_are_observed_in_parts():
+    x = torch.randn(3, 3, 100, 100, dtype=torch.float64).to(memory_format=torch.channels_last)
+    x[1, 2, 3, 4] = 9
+    model = qatsync.prepare(nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU()).double(), x)
+    assert train_both(model, [x, 2 * x]) == 1

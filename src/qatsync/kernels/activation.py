@@ -210,9 +210,8 @@ def fake_quantize(
     if not is_dense(x):
         y = fake_quantize(x.clone(), ranges, pending, row, qmin, qmax, clamp, True, nudge, gain)
         return x.copy_(y) if in_place else y
-    floor, ceiling = (
-        (None, None) if clamp is None else (c if math.isfinite(c) else None for c in clamp)
-    )
+    floor = None if clamp is None or clamp[0] == -math.inf else clamp[0]
+    ceiling = None if clamp is None or clamp[1] == math.inf else clamp[1]
     site = ranges, pending, row, (qmin, qmax, floor, ceiling, _BYTES)
     if (x.requires_grad or nudge is not None) and torch.is_grad_enabled():
         return _FakeQuantize.apply(x, site, in_place, nudge, gain)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from triton.runtime import driver
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -26,17 +26,19 @@ def launch(
     traits: list[Any] = [id(kernel), device, constants, warps]
     values = []
     for arg in args:
-        if isinstance(arg, Tensor):
-            traits.append(arg.dtype)
-            arg = arg.data_ptr()
-            traits.append(arg % 16 == 0)
-        elif isinstance(arg, int):
+        kind = type(arg)
+        if kind is int:
             traits.append((arg == 1, arg % 16 == 0, arg < 2**31))
+        elif arg is None or kind is float:
+            traits.append(kind)
         else:
-            traits.append(arg is None)
+            dtype, arg = arg.dtype, arg.data_ptr()
+            traits.append((dtype, arg % 16 == 0))
         values.append(arg)
     key = tuple(traits)
-    if key in _compiled:
-        _compiled[key][(programs, 1, 1)](*values, *constants)
-    else:
+    if (build := _compiled.get(key)) is None:
         _compiled[key] = kernel[(programs,)](*args, *constants, num_warps=warps)
+        return
+    # As torch's own compiler launches: without the hooks of Triton's profiler.
+    where = driver.active.get_current_stream(device), build.function, build.packed_metadata
+    build.run(programs, 1, 1, *where, None, None, None, *values, *constants)

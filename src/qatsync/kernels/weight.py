@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qatsync.kernels.launch import launch
 from qatsync.kernels.rounding import SMALLEST_SCALE, divide, round_half_even
@@ -117,7 +116,7 @@ def _launch(kernel: Any, tensors: tuple[Any, ...], eps: float, qmax: int) -> Non
 
 
 def _result_dtype(weight: Tensor) -> torch.dtype:
-    kind = weight.device.type
+    kind = "cuda" if weight.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
 
 
@@ -139,7 +138,7 @@ class _RoundAndFold(torch.autograd.Function):
         dtype = _result_dtype(weight)
         out, shift = (
             torch.empty_like(weight, dtype=dtype),
-            weight.new_empty(len(weight), dtype=dtype),
+            weight.new_empty(weight.shape[0], dtype=dtype),
         )
         _launch(_forward, (weight, *vectors, out, shift), eps, qmax)
         ctx.save_for_backward(weight, *vectors)
@@ -147,8 +146,9 @@ class _RoundAndFold(torch.autograd.Function):
         return out, shift
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor, grad_shift: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            return _differentiable_backward(ctx, grad, grad_shift)
         weight, bias, mean, var, gamma, beta = ctx.saved_tensors
         grad_weight = torch.empty_like(weight)
         layout = torch.contiguous_format if weight.is_contiguous() else torch.channels_last
@@ -159,11 +159,26 @@ class _RoundAndFold(torch.autograd.Function):
         return None, None, grad_weight, grads[0], None, None, grads[1], grads[2]
 
 
+def _differentiable_backward(ctx: Any, grad: Tensor, grad_shift: Tensor) -> Any:
+    """The same in torch's ops, for gradient penalties."""
+    (weight, bias, mean, var, gamma, beta), (eps, qmax) = ctx.saved_tensors, ctx.settings
+    inverse_std = torch.rsqrt(var.float() + eps)
+    factor = inverse_std if gamma is None else inverse_std * gamma
+    with torch.autocast(weight.device.type, enabled=False):
+        products = (grad * _Round.apply(weight, qmax)).flatten(1).sum(1)
+    centred = -mean if bias is None else bias - mean
+    grad_weight = grad * factor.view(-1, *[1] * (weight.dim() - 1))
+    grad_bias = None if bias is None else grad_shift * factor
+    grad_gamma = None if gamma is None else (products + grad_shift * centred) * inverse_std
+    grad_beta = None if beta is None else grad_shift
+    return None, None, grad_weight, grad_bias, None, None, grad_gamma, grad_beta
+
+
 def layer_parameters(
     weight: Tensor, bias: Tensor | None, qmax: int, norm: tuple[Any, ...] | None
 ) -> tuple[Tensor, Tensor | None]:
     """See ``quant.reference.layer_parameters``."""
     if norm is None:
         return _Round.apply(weight, qmax), bias
-    vectors = (None if v is None else v.contiguous() for v in (bias, *norm[:4]))
+    vectors = [v if v is None or v.is_contiguous() else v.contiguous() for v in (bias, *norm[:4])]
     return _RoundAndFold.apply(float(norm[4]), qmax, weight, *vectors)

@@ -28,7 +28,7 @@ Context = tuple[bool, torch.dtype | None]
 
 def _context(x: Tensor) -> Context:
     """Whether gradients are on, and autocast's dtype if that is."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type
     casts = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.is_grad_enabled(), torch.get_autocast_dtype(kind) if casts else None
 
@@ -99,20 +99,27 @@ class _StandIn(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in _DIM_GETTERS:  # batch norm modules check it
-            return args[0].layer.args[0].dim()
+            return dim(args[0])
         return func(*settled(args), **{key: settle(arg) for key, arg in (kwargs or {}).items()})
+
+
+_UNSETTLED = (_StandIn, list, tuple)
+
+
+def dim(x: Tensor) -> int:
+    return x.layer.args[0].dim() if type(x) is _StandIn else x.dim()
 
 
 def settle(value: Any) -> Any:
     if type(value) is _StandIn:
         return value.settle()
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) and value and type(value[0]) is not int:
         return type(value)(settled(value))
     return value
 
 
 def settled(values: Sequence[Any]) -> list[Any]:
-    return [settle(value) for value in values]
+    return [settle(value) if type(value) in _UNSETTLED else value for value in values]
 
 
 def defer(frame: "Frame", fold: Fold, layer: LayerCall) -> Tensor:

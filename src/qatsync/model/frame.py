@@ -33,6 +33,7 @@ class Frame(modes.ModuleMode):
         self.parent = parent
         self.sightings: Sightings | None = None if parent is None else parent.sightings
         self.counts: dict[str, int] = {}
+        self.sees_callers = True  # whether a hook or a checkpoint could come between it and an op
         self.checkpointed = False  # whether this forward has itself opened a checkpoint
         self.traced_layer: tuple[torch.Tensor, folding.LayerCall] | None = None
 
@@ -50,6 +51,13 @@ class Frame(modes.ModuleMode):
         if func is torch.Tensor.unflatten:
             func = torch.unflatten  # torch 2.11 cannot compile the method from inside a mode
         return func(*args, **(kwargs or {}))
+
+    def run_only_op(self, func: Any, args: tuple[Any, ...]) -> Any:
+        """The whole forward of a module that is known to call ``func`` and nothing else."""
+        if (op := ops.OPS.get(func)) is None:  # someone has replaced the function
+            return None
+        self.sees_callers = False
+        return self._run_op(op, func, args, {})
 
     def resumed(self) -> "Frame":
         """A frame that goes on from here, for a checkpointed part of this forward."""
@@ -72,7 +80,7 @@ class Frame(modes.ModuleMode):
         return steps.BY_ROLE[op.role](self, step, op, func, bound, rest)
 
     def _next_step(self, op: ops.Op, args: list[Any] | None = None) -> Step | None:
-        if self.look_around():
+        if self.sees_callers and self.look_around():
             return None
         series = self.table.ops.get(op.kind)
         step = None if series is None else series.at(self._count(op.kind))

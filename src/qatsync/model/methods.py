@@ -3,13 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from inspect import Parameter
+from types import FunctionType, MethodType
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from qatsync import _torch_private as private
-from qatsync.model import modes
+from qatsync.model import leaves, modes
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Placed
 from qatsync.model.state import Root, follow_ranges
@@ -23,14 +26,50 @@ class Method(functools.partial):
     instance attribute that it replaced, if there was one.
     """
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        module, _, _, name, shadowed = self.args
-        return inspect.signature(shadowed or getattr(type(module), name).__get__(module))
+    def __new__(cls, function: Any, /, *args: Any) -> Self:
+        if args:
+            module, _, _, name, shadowed = args
+            method = None if shadowed else getattr(type(module), name)
+            function = (
+                _for_class(_source(function), method) if method else _copy(function, shadowed)
+            )
+        return super().__new__(cls, function, *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Method, (_source(self.func),), (self.args, vars(self))
+
+    def __setstate__(self, state: Any) -> None:
+        args, attributes = state
+        function = Method(self.func, *args).func
+        super().__setstate__((function, args, {}, attributes))  # type: ignore[misc]
 
     @property
     def __name__(self) -> str:
         return self.args[3]
+
+
+def _source(function: Any) -> Any:
+    return getattr(function, "source", function)
+
+
+def _copy(function: Any, like: Callable[..., Any]) -> Any:
+    """``function``, with the signature of ``like`` after the five arguments that are bound.
+
+    torch.compile reads no attribute of a partial, and limits compilations for each code object.
+    """
+    code = function.__code__.replace()
+    copy: Any = FunctionType(code, function.__globals__, None, function.__defaults__)
+    copy.source = _source(function)
+    with suppress(ValueError, TypeError):  # some callables have no signature
+        own = inspect.signature(like)
+        bound = [Parameter(f"_bound{n}", Parameter.POSITIONAL_ONLY) for n in range(5)]
+        copy.__signature__ = own.replace(parameters=[*bound, *own.parameters.values()])
+    return copy
+
+
+@functools.cache
+def _for_class(function: Any, method: Any) -> Any:
+    return _copy(function, MethodType(method, object))
 
 
 def original(module: nn.Module, name: str, shadowed: Any) -> Callable[..., Any]:
@@ -56,14 +95,13 @@ def run(
     """Call ``forward``, or a method that it calls in turn, under a new frame."""
     outer = modes.current()
     parent = outer if isinstance(outer, Frame) and outer.root is root else None
-    function = original(module, name, shadowed)
     if parent is None:
         state, scope = root._qatsync, placed.scope
         follow_ranges(root)
         if state.arithmetic is not None:
             state.arithmetic.enter(root, args, kw)
     elif parent.module is module and name != "forward":
-        return function(*args, **kw)
+        return original(module, name, shadowed)(*args, **kw)
     else:
         state, scope = parent.state, parent.scope_of(placed)
     table = scope.train if module.training else scope.eval
@@ -72,7 +110,9 @@ def run(
         frame.counts = dict(table.entries.get(name, {}))
     if parent is None and torch.compiler.is_compiling():
         frame.sightings = Sightings()
-    output = modes.call_under(frame, outer, function, args, kw)
+    is_simple = parent is not None and shadowed is None and len(args) == 1 and not kw
+    if not is_simple or (output := leaves.run(frame, args[0])) is None:
+        output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
     if parent is None and frame.sightings is not None:
         frame.sightings.record(root._qatsync_pending)
     if name == "forward":

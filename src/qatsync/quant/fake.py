@@ -26,7 +26,7 @@ def _kernel(name: str) -> ModuleType:
 def _kernels_take(x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
-        and x.device.type == _KERNEL_DEVICE
+        and (x.is_cuda if _KERNEL_DEVICE == "cuda" else x.device.type == _KERNEL_DEVICE)
         and _HAS_TRITON
         and x.dtype in _KERNEL_DTYPES
         and type(x) in (Tensor, nn.Parameter)
@@ -46,7 +46,7 @@ def _host_takes(x: Tensor, ranges: Tensor) -> bool:
 
 
 def _fits(ranges: Tensor, x: Tensor) -> bool:
-    return ranges.dtype == torch.float32 and ranges.device == x.device
+    return ranges.dtype == torch.float32 and ranges.get_device() == x.get_device()
 
 
 def activation(

@@ -10,10 +10,11 @@ import math
 import torch
 from torch import Tensor
 
+from qatsync._torch_private import run_while_tracing
 from qatsync.quant.reference import memory_order
 
 # How many parts a tensor may be split into: enough to fill a GPU, each worth a thread block.
-_PARTS = (1024, 64)
+_FEWEST_PARTS, _MOST_PARTS = 256, 1024
 _SMALLEST_PART = 512
 
 
@@ -24,8 +25,9 @@ class Sightings:
     def add(self, row: int, x: Tensor) -> None:
         if x.numel() == 0:
             return
-        parts = _parts(x.numel())
-        x = x.detach().permute(memory_order(x)).reshape(parts, -1)
+        x = torch.atleast_1d(x.detach().permute(memory_order(x)))
+        parts = _parts(x.numel() // x.shape[-1], x.shape[-1])
+        x = x.reshape(parts, -1)
         finite = x.abs() < math.inf
         low, high = (torch.where(finite, side, -math.inf).amax(1) for side in (-x, x))
         rows = self.by_parts.setdefault(parts, {})
@@ -40,11 +42,16 @@ class Sightings:
             pending[index] = torch.maximum(pending[index], sides.view(-1, 2, parts).amax(2))
 
 
-def _parts(size: int) -> int:
-    from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+def _parts(rows: int, width: int) -> int:
+    """Only whole rows fuse with a quantizer that adds a bias along them."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    for parts in _PARTS:
-        # Asking a size that varies would compile the model again for each answer.
-        if known(size % parts == 0) and known(size >= parts * _SMALLEST_PART):
-            return parts
-    return 1
+    # Asking a size that varies would compile the model again for each answer.
+    if not (has_static_value(rows) and has_static_value(width)):
+        return 1
+    return _largest_divisor(rows, min(_MOST_PARTS, rows * width // _SMALLEST_PART))
+
+
+@run_while_tracing
+def _largest_divisor(number: int, most: int) -> int:
+    return next((n for n in range(most, _FEWEST_PARTS - 1, -1) if number % n == 0), 1)
