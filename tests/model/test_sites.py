@@ -270,3 +270,51 @@ def test_low_rank_factors_are_quantized_only_as_the_weight_that_they_make():
     model = qatsync.prepare(Net(lambda m, x: F.linear(x, m.up @ m.down), **parts), torch.eye(4))
     assert sites(model) == [":linear.in"]
     assert qatsync.summary(model).quantized_share == 1
+
+
+def test_branches_whose_weights_do_not_all_divide_into_groups():
+    weights = {"wide": nn.Parameter(torch.randn(4, 64)), "narrow": nn.Parameter(torch.randn(4, 10))}
+    model = Net(lambda m, x: F.linear(x, m.wide if x.shape[1] == 64 else m.narrow), **weights)
+    examples = torch.randn(8, 64), torch.randn(8, 10)
+    qatsync.prepare(model, examples[0], "int4-weight-only", more_examples=examples[1:])
+    assert all(0 < relative_error(model(x), in_float(model, x)) < 0.2 for x in examples)
+
+
+def test_what_runs_inside_vmap_is_listed_and_stays_in_float():
+    def forward(m, x):
+        return m.b(torch.vmap(lambda row: m.a(row + row).relu())(x))
+
+    model = calibrated(Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), x := torch.randn(8, 4))
+    assert list(qatsync.summary(model).left_in_float) == ["a:linear", "a.weight"]
+    assert 0 < relative_error(model(x), in_float(model, x)) < 0.03
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
+def reversal(hand_over):
+    methods = {"forward": lambda ctx, x: hand_over(x), "backward": lambda ctx, grad: -grad}
+    return type(
+        "Reversal", (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()}
+    )
+
+
+@pytest.mark.parametrize("function", [Swish, reversal(lambda x: x), reversal(torch.clone)])
+def test_autograd_functions_keep_their_gradients(function):
+    def forward(m, x):
+        return m.b(m.norm(function.apply(m.a(x))))
+
+    original, x = Net(forward, a=conv(), b=conv(), norm=nn.BatchNorm2d(3)).eval(), images(16)
+    model = calibrated(copy.deepcopy(original), x)
+    for each in model, original:
+        step(each, x)
+    assert relative_error(model.a.weight.grad, original.a.weight.grad) < 0.1

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qatsync._torch_private import tensor_version, tree_leaves
+from qatsync._torch_private import in_functorch_transform, tensor_version, tree_leaves
 from qatsync.model import macs, ops, recurrent
 from qatsync.model.graph import Graph, Key, Node, Source, Use
 from qatsync.model.ops import Op, Span
@@ -173,7 +173,7 @@ def _constant_of(values: list[_Value]) -> Names | None:
 
 
 def _span(slot: int | None, tensor: Tensor) -> dict[int | None, Span]:
-    if not ops.is_dense_float(tensor):
+    if not ops.is_dense_float(tensor) or in_functorch_transform():
         return {}
     negated_low, high = extremes(tensor).tolist()
     return {slot: (-negated_low, high)} if math.isfinite(high) else {}

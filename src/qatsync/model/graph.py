@@ -1,5 +1,6 @@
 """What runs of the model showed, as plain data that merges over examples and workers."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,8 +61,10 @@ class Node:
         self.escapes |= other.escapes
         self.moved |= other.moved
         self.plain &= other.plain
-        if other.weight_shape is None:
+        if self.weight_shape is None or other.weight_shape is None:
             self.weight_shape, self.why_float = None, self.why_float or other.why_float
+        else:  # branches may bring different weights, and groups have to divide them all
+            self.weight_shape = tuple(map(math.gcd, self.weight_shape, other.weight_shape))
         self.widen(other.spans)
 
 

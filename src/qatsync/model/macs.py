@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qatsync._torch_private import in_functorch_transform
 from qatsync.model.ops import Op
 
 # The op table's own are here for the calls that it does not take, such as those with ``out=``.
@@ -64,6 +65,8 @@ def why_no_layer(
 
     ``data`` and ``weights`` name the parameters that those are made of, if they are constants.
     """
+    if in_functorch_transform():
+        return "it runs inside a torch.func transform"
     is_product = op.kind in ("matmul", "addmm")
     if is_product and data is not None and None not in weights:
         return BOTH_CONSTANTS  # as in making a weight from low-rank factors

@@ -20,6 +20,7 @@ Role = Literal[
 ]
 Span = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
+_DENSE = (torch.strided, torch.jagged)
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ def counts(op: Op, args: list[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def is_dense_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
+    return isinstance(value, Tensor) and value.is_floating_point() and value.layout in _DENSE
 
 
 def has_weight(op: Op, args: list[Any]) -> bool:
