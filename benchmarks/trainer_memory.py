@@ -42,20 +42,15 @@ def make_folder(root, train_images):
                     os.link(original, path)
 
 
-def data_bytes(pid):
-    """Pages that processes share count once. Libraries do not count: other programs share them."""
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    kinds = ("Pss_Anon:", "Pss_Shmem:")
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(kinds))
-
-
 def peak_bytes(command):
+    """Proportional set size, which counts pages that processes share once."""
     peak = 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, cwd=Path(__file__).parents[1]) as process:
         while process.poll() is None:
-            with suppress(psutil.Error, OSError):
+            with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(data_bytes(member.pid) for member in family))
+                sizes = [member.memory_full_info() for member in family]
+                peak = max(peak, sum(size.pss for size in sizes))
             time.sleep(0.5)
     if process.returncode:
         sys.exit(process.returncode)
