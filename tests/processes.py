@@ -39,6 +39,13 @@ class Failure(NamedTuple):
     traceback: str = ""
 
 
+def wait_for_all(folder, event):
+    """A barrier on files. A rank that exits right after gloo's can break it for a slower one."""
+    Path(folder, f"{event} {dist.get_rank()}").touch()
+    while len(list(Path(folder).glob(f"{event} *"))) < dist.get_world_size():
+        time.sleep(0.02)
+
+
 def _rank_main(rank, world_size, folder, backend, fn, args):
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
@@ -46,6 +53,7 @@ def _rank_main(rank, world_size, folder, backend, fn, args):
     def connect():
         store = f"file://{folder}/store"
         dist.init_process_group(backend or "gloo", store, GROUP_TIMEOUT, world_size, rank)
+        wait_for_all(folder, "connected")
 
     try:
         if backend == "nccl":

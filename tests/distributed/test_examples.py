@@ -5,6 +5,7 @@ import runpy
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ from tests.distributed.helpers import assert_identical, state_of
 from tests.processes import run_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NAMES = ["accelerate", "lightning", "trainer"]
+NAMES = [
+    pytest.param(name, marks=pytest.mark.skipif(not find_spec(needs), reason=f"needs {needs}"))
+    for name, needs in [("accelerate",) * 2, ("lightning",) * 2, ("trainer", "accelerate")]
+]
 STEPS = 16
 
 

@@ -4,8 +4,6 @@ import datetime
 import os
 import pickle
 import signal
-import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +13,7 @@ from torch import nn
 import qatsync
 from qatsync.parallel import groups
 from tests.distributed.helpers import Run, build, ddp, float_model, images, share, train_step
-from tests.processes import Failure, run_ranks
+from tests.processes import Failure, run_ranks, wait_for_all
 
 
 def errors(fn, size, *args):
@@ -23,9 +21,10 @@ def errors(fn, size, *args):
     return [outcome.message if isinstance(outcome, Failure) else None for outcome in outcomes]
 
 
-def leaves(rank, how, run):
+def leaves(rank, how, run, folder):
     _, wrapped, optimizer = build(run)
     for step in range(4):
+        wait_for_all(folder, f"before-{step}")
         if rank == 1 and step == 2:
             if how == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -41,21 +40,20 @@ def leaves(rank, how, run):
         ("killed", Run("none", frozen=True), "the commit of ranges"),
     ],
 )
-def test_a_rank_that_leaves(how, run, place):
-    first, _, third = errors(leaves, 3, how, run)
+def test_a_rank_that_leaves(how, run, place, tmp_path):
+    first, _, third = errors(leaves, 3, how, run, tmp_path)
     assert f"rank 0 lost the other workers at {place}" in first
     assert f"rank 2 lost the other workers at {place}" in third
 
 
-def stalls(rank, steps_before, flag):
+def stalls(rank, steps_before, folder):
     run = Run()
     _, wrapped, optimizer = build(run)
     for step in range(steps_before):
         train_step(wrapped, optimizer, run, step)
     dist.barrier()
     if rank == 1:
-        while not Path(flag).exists():
-            time.sleep(0.05)
+        wait_for_all(folder, "given up")
         return
     # Only now, so that a slow start cannot be what runs into it.
     world = dist.group.WORLD
@@ -64,12 +62,12 @@ def stalls(rank, steps_before, flag):
     try:
         train_step(wrapped, optimizer, run, 0)
     finally:
-        Path(flag).touch()
+        wait_for_all(folder, "given up")
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_a_rank_that_stays_alive_and_never_comes(steps_before, tmp_path):
-    waiting, stalled = errors(stalls, 2, steps_before, tmp_path / "rank 0 gave up")
+    waiting, stalled = errors(stalls, 2, steps_before, tmp_path)
     assert "lost the other workers at the batch norm 'stem.1'" in waiting
     assert "within 1 s" in waiting
     assert stalled is None
@@ -87,16 +85,19 @@ class Skipping(nn.Module):
         return sum((y.detach() if name == detach else y).sin().sum() for name, y in outputs.items())
 
 
-def strays(rank, widths, options, dtype):
+def strays(rank, widths, options, dtype, folder):
     x = torch.randn(6, 4, dtype=dtype)
     model = qatsync.prepare(Skipping(widths).to(dtype), x)
     wrapped = ddp(model, find_unused_parameters=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for step in range(3):
-        strayed = rank == 1 and step == 1
-        wrapped(x, **(options if strayed and options else {})).backward()
-        if options or not strayed:
-            optimizer.step()
+    try:
+        for step in range(3):
+            strayed = rank == 1 and step == 1
+            wrapped(x, **(options if strayed and options else {})).backward()
+            if options or not strayed:
+                optimizer.step()
+    finally:
+        wait_for_all(folder, "ended")
 
 
 @pytest.mark.parametrize(
@@ -110,8 +111,8 @@ def strays(rank, widths, options, dtype):
     ],
     ids=["same width", "other width", "the last", "in backward", "an optimizer step"],
 )
-def test_a_rank_that_skips(widths, options, dtype, expected, actual):
-    for message in errors(strays, 2, widths, options, dtype):
+def test_a_rank_that_skips(widths, options, dtype, expected, actual, tmp_path):
+    for message in errors(strays, 2, widths, options, dtype, tmp_path):
         ours, theirs = message.split(", where rank 1 is at")
         assert "out of step: rank 0 is at" in ours
         assert expected in ours

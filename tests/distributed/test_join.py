@@ -23,7 +23,7 @@ from tests.distributed.helpers import (
     state_of,
     train_step,
 )
-from tests.processes import run_ranks
+from tests.processes import run_ranks, wait_for_all
 
 # For each case: the run, and each rank's number of steps.
 CASES = {
@@ -160,13 +160,17 @@ def test_in_a_sub_group():
     assert states[0]["norm.num_batches_tracked"] == 2
 
 
-def ending_early(rank, reuse):
+def ending_early(rank, reuse, folder):
     _, wrapped, optimizer = build(Run())
     join = wrapped.join(throw_on_early_termination=not reuse)
-    for steps in (1, 1 + rank):
-        with join:
-            for step in range(steps):
-                train_step(wrapped, optimizer, Run(), step)
+    try:
+        for steps in (1, 1 + rank):
+            with join:
+                for step in range(steps):
+                    train_step(wrapped, optimizer, Run(), step)
+    finally:
+        if not reuse:
+            wait_for_all(folder, "ended")
 
 
 @pytest.mark.parametrize(
@@ -176,7 +180,7 @@ def ending_early(rank, reuse):
         (True, ["create a new one for each loop", "Error"]),
     ],
 )
-def test_a_join_that_cannot_cover_ends_with_an_error(reuse, expected):
-    failures = run_ranks(ending_early, 2, reuse, faults=True)
+def test_a_join_that_cannot_cover_ends_with_an_error(reuse, expected, tmp_path):
+    failures = run_ranks(ending_early, 2, reuse, tmp_path, faults=True)
     for failure, text in zip(failures, expected, strict=True):
         assert text in failure.message

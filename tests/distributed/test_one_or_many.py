@@ -152,7 +152,7 @@ def test_reestimating_batch_norm(wrap):
 @pytest.mark.parametrize(
     "run",
     [
-        Run(compile="aot_eager", steps=3),
+        Run(compile="aot_eager", recipe="w4a4", steps=3),
         pytest.param(
             Run(compile="aot_eager", dtype=torch.float32, steps=1), marks=pytest.mark.slow
         ),
@@ -161,7 +161,7 @@ def test_reestimating_batch_norm(wrap):
         ),
         pytest.param(Run(compile="aot_eager", sizes=(12, 0), steps=3), marks=pytest.mark.slow),
     ],
-    ids=["aot", "aot-float32", "inductor-w4a4", "aot-empty"],
+    ids=["aot-w4a4", "aot-float32", "inductor-w4a4", "aot-empty"],
 )
 def test_one_compiled_graph_with_live_batch_norm(run):
     states = [results["run"] for results in run_ranks(train_all, 2, {"run": run})]

@@ -57,7 +57,7 @@ class _Synced(torch.autograd.Function):
         wide = torch.promote_types(x.dtype, torch.float32)
         x = _dense(x)
         total, mean, squares = _pooled_moments(x, workers, f"{name} (forward)")
-        batch = torch.stack([mean, squares / (total - 1).clamp(min=0)]).to(wide)
+        batch = _cast(torch.stack([mean, squares / (total - 1).clamp(min=0)]), wide)
         total = total.clamp(min=1)
         mean, var = mean.to(wide), (squares / total).to(wide)
         inverse_std = torch.rsqrt(var + eps)
@@ -68,7 +68,7 @@ class _Synced(torch.autograd.Function):
             return torch.batch_norm_elemt(x, weight, bias, mean, inverse_std, eps), batch
         factor = inverse_std if weight is None else inverse_std * weight
         y = (x - _per_channel(mean, x)) * _per_channel(factor, x)
-        return (y if bias is None else y + _per_channel(bias, x)).to(x.dtype), batch
+        return _cast(y if bias is None else y + _per_channel(bias, x), x.dtype), batch
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
@@ -159,6 +159,11 @@ def _dense(x: Tensor) -> Tensor:
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     layout = formats.get(x.dim(), torch.contiguous_format)
     return x if x.is_contiguous(memory_format=layout) else x.contiguous()
+
+
+def _cast(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Compiled, torch 2.11 gives zero gradients if a Function returns a ``to`` that did nothing."""
+    return result if result.dtype == dtype else result.to(dtype)
 
 
 def _other_axes(x: Tensor) -> list[int]:

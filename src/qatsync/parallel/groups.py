@@ -6,6 +6,7 @@ would wait for the buckets ahead of it.
 """
 
 import weakref
+from typing import Any
 
 import torch.distributed as dist
 
@@ -26,7 +27,8 @@ def sibling(parent: "dist.ProcessGroup", on_host: bool = False) -> "dist.Process
         timeout = private.group_timeout(parent)
         backend = "gloo" if on_host else dist.get_backend(parent)
         if dist.get_process_group_ranks(parent) == list(range(dist.get_world_size())):
-            made[on_host] = dist.new_group(timeout=timeout, backend=backend, group_desc="qatsync")
+            group: Any = dist.new_group(timeout=timeout, backend=backend, group_desc="qatsync")
+            made[on_host] = group
         elif on_host or is_gloo(parent):
             # new_group needs the other processes too, or it spoils the names of later groups.
             made[on_host] = private.unlisted_gloo_group(parent, f"qatsync {on_host}", timeout)

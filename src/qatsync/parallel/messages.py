@@ -6,6 +6,7 @@ would mix two layers' numbers, hang, or crash the process.
 """
 
 import zlib
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -53,10 +54,11 @@ def reduce(values: Tensor, op: str, place: str, workers: Workers, rows: int = 1)
         private.assert_on_device(paired, f"qatsync: the workers are out of step at {place}"[:200])
     elif not paired:
         places = [place] * group.size()
-        with workers.explaining(place):
+        # Another worker may have raised and gone already.
+        with suppress(RuntimeError, ValueError):
             dist.all_gather_object(places, place, group)
         _check_places(dict(zip(workers.ranks, places, strict=True)))
-        raise RuntimeError(f"qatsync: the message at {place} came back damaged")
+        raise RuntimeError(f"qatsync: the workers are out of step at {place}. {_ADVICE}")
     return payload
 
 
