@@ -12,8 +12,10 @@ from qatsync.kernels import rounding
 from qatsync.kernels.launch import launch
 from qatsync.kernels.layout import in_order, is_dense
 
-_BYTES = 512  # of the bit mask, for each program; eight elements each
-_WARPS = 4
+# Each program has so many bytes of the bit mask, for eight elements each. The forward runs in
+# one warp, whose reductions need no barrier.
+_BYTES = 128
+_FORWARD_WARPS, _BACKWARD_WARPS = 1, 2
 # The ranges, the pending observations, the row in both, and the kernel's constants.
 Site = tuple[Tensor, Tensor | None, int, tuple[Any, ...]]
 
@@ -132,7 +134,7 @@ def _run(x: Tensor, y: Tensor, bits: Tensor | None, slope: Tensor | None, site: 
         _programs(size),
         (x, y, bits, slope, ranges, pending, row, size),
         constants,
-        _WARPS,
+        _FORWARD_WARPS,
     )
 
 
@@ -176,7 +178,9 @@ def _masked(
 ) -> Tensor:
     """The gradient where its bit is set. ``sums`` gets each program's part of ``grad * slope``."""
     (grad, out), size = in_order(grad, strides), grad.numel()
-    launch(_backward, _programs(size), (grad, out, bits, slope, sums, size), (_BYTES,), _WARPS)
+    launch(
+        _backward, _programs(size), (grad, out, bits, slope, sums, size), (_BYTES,), _BACKWARD_WARPS
+    )
     return out
 
 

@@ -47,7 +47,7 @@ class Arithmetic:
             clamp,
             in_place,
             nudge,
-            frame.sightings,
+            frame.compiled,
         )
 
     def fused_silu(self, frame: "Frame", step: Step, x: Tensor, in_place: bool) -> Tensor | None:

@@ -10,7 +10,7 @@ from qatsync.model import checkpoints, folding, modes, ops, steps
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Placed, Scope, Step, Table
 from qatsync.model.state import Root, State
-from qatsync.quant.sightings import Sightings
+from qatsync.quant.compiled import CompiledSites
 
 
 class Frame(modes.ModuleMode):
@@ -31,7 +31,7 @@ class Frame(modes.ModuleMode):
         self.state = state
         self.table = table
         self.parent = parent
-        self.sightings: Sightings | None = None if parent is None else parent.sightings
+        self.compiled: CompiledSites | None = None if parent is None else parent.compiled
         self.counts: dict[str, int] = {}
         self.sees_callers = True  # whether a hook or a checkpoint could come between it and an op
         self.checkpointed = False  # whether this forward has itself opened a checkpoint

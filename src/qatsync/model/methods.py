@@ -16,7 +16,7 @@ from qatsync.model import leaves, modes
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Placed
 from qatsync.model.state import Root, follow_ranges
-from qatsync.quant.sightings import Sightings
+from qatsync.quant.compiled import CompiledSites
 
 
 class Method(functools.partial):
@@ -109,12 +109,12 @@ def run(
     if name != "forward":
         frame.counts = dict(table.entries.get(name, {}))
     if parent is None and torch.compiler.is_compiling():
-        frame.sightings = Sightings()
+        frame.compiled = CompiledSites()
     is_simple = parent is not None and shadowed is None and len(args) == 1 and not kw
     if not is_simple or (output := leaves.run(frame, args[0])) is None:
         output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
-    if parent is None and frame.sightings is not None:
-        frame.sightings.record(root._qatsync_pending)
+    if parent is None and frame.compiled is not None:
+        frame.compiled.record(root._qatsync_pending)
     if name == "forward":
         frame.check_counts()
     return output

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from qatsync.quant import host, reference
+from qatsync.quant.compiled import CompiledSites
 from qatsync.quant.formats import Grid, WeightGrid
 from qatsync.quant.learned import GAIN, Clip
 from qatsync.quant.reference import Clamp, Norm, clamped
-from qatsync.quant.sightings import Sightings
 
 _KERNEL_DEVICE = "cuda"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -58,7 +58,7 @@ def activation(
     clamp: Clamp | None = None,
     in_place: bool = False,
     nudge: Tensor | None = None,
-    sightings: Sightings | None = None,
+    compiled: CompiledSites | None = None,
 ) -> Tensor:
     """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
     if _kernels_take(x) and _fits(ranges, x):
@@ -69,11 +69,15 @@ def activation(
         seen = None if pending is None else pending[row]
         if (y := host.fake_quantize(x, ranges[row], seen, grid, clamp, in_place)) is not None:
             return y
-    if pending is not None and sightings is not None:
-        sightings.add(row, clamped(x.detach(), clamp))
-    elif pending is not None:
-        observe(clamped(x.detach(), clamp), pending, row)
-    y = reference.fake_quantize(x, ranges[row].to(x.device), grid, nudge, clamp)
+    if compiled is None or ranges.device != x.device:
+        if pending is not None:
+            observe(clamped(x.detach(), clamp), pending, row)
+        steps = reference.steps_over(ranges[row].to(x.device), grid)
+    else:
+        if pending is not None:
+            compiled.observe(row, clamped(x.detach(), clamp))
+        steps = compiled.steps(ranges, row, grid)
+    y = reference.round_to(x, steps, nudge, clamp)
     return x.copy_(y) if in_place else y
 
 

@@ -101,7 +101,7 @@ class _FakeQuantize(torch.autograd.Function):
         scale: Tensor,
         low: Tensor,
         high: Tensor,
-        on: Tensor,
+        limit: Tensor,
         nudge: Tensor | None,
         clamp: Clamp | None,
     ) -> Any:
@@ -109,9 +109,9 @@ class _FakeQuantize(torch.autograd.Function):
         steps = torch.div(widened(x), scale).round_()
         kept, passes = _within(steps, low, high)
         y = kept.mul_(scale).to(x.dtype)
-        if not (_host_can_look(x) and on.all() and math.isfinite(steps.sum())):
+        if not (_host_can_look(x) and limit.all() and math.isfinite(steps.sum())):
             # NaN and infinity go through, so that the loss and a GradScaler still show them.
-            quantized = (x.abs() < math.inf) & on
+            quantized = x.abs() < limit
             y, passes = torch.where(quantized, y, x), passes | ~quantized
         slope = []
         if nudge is not None:
@@ -136,9 +136,18 @@ def fake_quantize(
     x: Tensor, span: Tensor, grid: Grid, nudge: Tensor | None = None, clamp: Clamp | None = None
 ) -> Tensor:
     """Clamp, and round to the grid over ``span``. The gradient passes where neither cut."""
+    return round_to(x, steps_over(span, grid), nudge, clamp)
+
+
+def steps_over(span: Tensor, grid: Grid) -> list[Tensor]:
+    """The scale, the first and last steps, and the size below which a value is quantized."""
     scale, zero_point, usable = scale_and_zero_point(span, grid)
-    low, high = grid.qmin - zero_point, grid.qmax - zero_point
-    return _FakeQuantize.apply(x, scale, low, high, usable, nudge, clamp)
+    limit = torch.where(usable, math.inf, torch.zeros_like(scale))
+    return [scale, grid.qmin - zero_point, grid.qmax - zero_point, limit]
+
+
+def round_to(x: Tensor, steps: list[Tensor], nudge: Tensor | None, clamp: Clamp | None) -> Tensor:
+    return _FakeQuantize.apply(x, *steps, nudge, clamp)
 
 
 def own_spans(x: Tensor, grid: Grid) -> Tensor:
@@ -185,7 +194,7 @@ def fake_quantize_weight(weight: Tensor, grid: WeightGrid, clip: Clip | None = N
     grouped, _, channels = _grouped(weight, grid)
     top = scale.new_full((), grid.qmax)
     nudge = None if clip.nudge is None else clip.nudge.view(channels)
-    rounded = _FakeQuantize.apply(grouped, scale, -top, top, top > 0, nudge, None)
+    rounded = round_to(grouped, [scale, -top, top, top * math.inf], nudge, None)
     return rounded if grid.group_size is None else rounded.reshape(weight.shape)
 
 

@@ -1,8 +1,9 @@
-"""Observing under torch.compile.
+"""The sites of one forward under torch.compile, with their small ops done for all at once.
 
 A compiler splits each whole-tensor minimum and maximum in two, and the second halves, with the
 update of ``pending``, make three tiny kernels for each site. Here the first halves are spelled out,
 so that they fuse with the quantizer, and all second halves are done together when forward ends.
+Scales come from one table too, which keeps the graph small.
 """
 
 import math
@@ -11,18 +12,27 @@ import torch
 from torch import Tensor
 
 from qatsync._torch_private import run_while_tracing
-from qatsync.quant.reference import memory_order
+from qatsync.quant.formats import Grid
+from qatsync.quant.reference import memory_order, steps_over
 
 # How many parts a tensor may be split into: enough to fill a GPU, each worth a thread block.
-_FEWEST_PARTS, _MOST_PARTS = 256, 1024
+_MOST_PARTS = 1024
 _SMALLEST_PART = 512
 
 
-class Sightings:
+class CompiledSites:
     def __init__(self) -> None:
         self.by_parts: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
+        self.tables: dict[tuple[int, int], list[Tensor]] = {}
 
-    def add(self, row: int, x: Tensor) -> None:
+    def steps(self, ranges: Tensor, row: int, grid: Grid) -> list[Tensor]:
+        """See ``reference.steps_over``."""
+        if (grid.qmin, grid.qmax) not in self.tables:
+            self.tables[grid.qmin, grid.qmax] = steps_over(ranges, grid)
+        # Unlike an index, as_strided makes the compiler store the table, and not inline it.
+        return [table.as_strided((), (), row) for table in self.tables[grid.qmin, grid.qmax]]
+
+    def observe(self, row: int, x: Tensor) -> None:
         if x.numel() == 0:
             return
         x = torch.atleast_1d(x.detach().permute(memory_order(x)))
@@ -54,4 +64,4 @@ def _parts(rows: int, width: int) -> int:
 
 @run_while_tracing
 def _largest_divisor(number: int, most: int) -> int:
-    return next((n for n in range(most, _FEWEST_PARTS - 1, -1) if number % n == 0), 1)
+    return next((n for n in range(most, most // 4, -1) if number % n == 0), 1)
