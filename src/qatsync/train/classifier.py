@@ -134,7 +134,7 @@ def _fit_head(model: nn.Module, classes: int, side: int) -> tuple[str | None, bo
     """Find the last layer to run, and replace it if it has the wrong number of outputs."""
     ran: list[str] = []
     hooks = [
-        layer.register_forward_hook(lambda *_, name=name: ran.append(name))  # type: ignore[misc]
+        layer.register_forward_hook(lambda *_, name=name: ran.append(name))
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | nn.Conv2d)
     ]

@@ -20,7 +20,7 @@ def create(model: nn.Module, settings: Settings, device: torch.device) -> Optimi
     if fused:
         options.update(lr=torch.zeros((), device=device), fused=True)
     if settings.opt == "adamw":
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p.dim() > 1]},
             {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]

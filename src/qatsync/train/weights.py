@@ -38,6 +38,7 @@ def is_file(weights: str | None) -> TypeGuard[str]:
 
 def read(name: str) -> Weights:
     path = Path(name)
+    content: Any
     if path.suffix.lower() == ".safetensors" and path.is_file():
         content = _read_safetensors(path)
     else:

@@ -146,7 +146,9 @@ def _group(settings: Settings, place: Placement, device: torch.device) -> Iterat
     dist.init_process_group(
         "nccl" if nccl else "gloo", settings.dist_url, timeout, place.size, place.rank
     )
-    world = World(place, device, dist.new_group(backend="gloo", timeout=timeout))
+    host = dist.new_group(backend="gloo", timeout=timeout)
+    assert isinstance(host, dist.ProcessGroup)
+    world = World(place, device, host)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(world.cores)
     yield world

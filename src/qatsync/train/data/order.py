@@ -17,7 +17,7 @@ def uniform(seed: int, samples: np.ndarray, count: int) -> np.ndarray:
     They are SplitMix64's outputs, which can be computed at any offset and for a whole batch.
     """
     offsets = samples.astype(np.uint64)[:, None] * count + np.arange(1, count + 1, dtype=np.uint64)
-    x = np.uint64(seed) + offsets * np.uint64(0x9E3779B97F4A7C15)
+    x: np.ndarray = np.uint64(seed) + offsets * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
     return ((x ^ (x >> 31)) >> 11) * 2.0**-53
