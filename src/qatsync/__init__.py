@@ -12,6 +12,7 @@ from qatsync.parallel.data_parallel import DataParallel
 from qatsync.quant.distillation import distillation_loss
 from qatsync.quant.formats import Activations, Weights
 from qatsync.quant.recipe import Recipe
+from qatsync.report import report
 
 __all__ = [
     "Activations",
@@ -28,6 +29,7 @@ __all__ = [
     "prepare",
     "ranges",
     "reestimate_batch_norm",
+    "report",
     "summary",
     "unfreeze",
     "update_ranges",

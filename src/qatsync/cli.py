@@ -12,6 +12,7 @@ from typing import NoReturn
 COMMANDS = {
     "train": ("qatsync.train.command", "quantize an image classifier, from folder to ONNX file"),
     "export": ("qatsync.train.export_command", "write a checkpoint as a quantized ONNX file"),
+    "report": ("qatsync.train.report_command", "show where the quantization error comes from"),
     "check": ("qatsync.parallel.check.command", "say whether a model survives being split"),
 }
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qatsync.model.graph import Graph, Key, Path, Source, Use, module_of
 from qatsync.model.ops import UNBOUNDED, Span
-from qatsync.model.plan import Clips, Fold, Site, Step
+from qatsync.model.plan import Clips, Fold, Layer, Plan, Site, Step
 from qatsync.quant.formats import Grid, WeightGrid
 from qatsync.quant.recipe import Recipe, recipe_for
 from qatsync.quant.targets import Target
@@ -29,6 +29,7 @@ class Placement:
         self._inputs = {Use(key, 0): grid for key in self.nodes if (grid := self._layer_grid(key))}
         self._outputs: dict[Key, Grid] = {}
         self._integer: set[Key] = set()
+        self._heads: dict[Key, Key] = {}  # for a quantized output: the op whose kernel it ends
         if target.both_sides:
             self._choose_integer_ops()
         else:
@@ -38,6 +39,24 @@ class Placement:
         self._shared: dict[tuple[Use, Grid], Site] = {}
         for key in self.nodes:
             self.steps[key] = self._step(key)
+
+    def plan(self, recipe: Recipe, layers: tuple[Layer, ...]) -> Plan:
+        recipes = {module_of(key.path): own for key, own in self.recipes.items()}
+        sites, clips = tuple(self.sites), tuple(self.clips.values())
+        return Plan(recipe, self.target, sites, clips, layers, recipes, self._causes())
+
+    def _causes(self) -> dict[str, set[str]]:
+        causes: dict[str, set[str]] = {}
+        for key, step in self.steps.items():
+            for part in (step if step.weight else None, step.gate, *step.inputs):
+                if part is not None:
+                    causes.setdefault(part.name, set()).add(module_of(key.path))
+            if step.output is not None:
+                # A reader that relies on this site would get one of its own without it.
+                readers = [u.key for u in self.nodes[key].users if u in self._inputs]
+                keys = [self._heads[key], *readers] if key in self._heads else readers
+                causes[step.output.name] = {module_of(each.path) for each in keys}
+        return causes
 
     def is_quantized_layer(self, key: Key) -> bool:
         return self.nodes[key].weight_shape is not None and self.recipes[key] is not None
@@ -96,13 +115,17 @@ class Placement:
             if (grid := self._byte_grid(key)) is None:
                 continue
             if node.op.needs_output and self.is_quantized_layer(key):
-                self._outputs[self._tail(key)] = grid
+                self._quantize_output(key, grid)
             elif node.op.role in ("integer", "gated") and key in feeds_layer:
                 sources = {source for sources in node.inputs for source in sources}
                 if all(s in layer_inputs or self._is_near_grid(s) for s in sources):
                     self._integer.add(key)
                     self._inputs.update({Use(key, i): grid for i in range(len(node.inputs))})
-                    self._outputs[self._tail(key)] = grid
+                    self._quantize_output(key, grid)
+
+    def _quantize_output(self, key: Key, grid: Grid) -> None:
+        tail = self._tail(key)
+        self._outputs[tail], self._heads[tail] = grid, key
 
     def _is_near_grid(self, source: Source) -> bool:
         """Whether a value is quantized, or is an activation function of one that is."""

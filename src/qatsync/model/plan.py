@@ -118,4 +118,7 @@ class Plan(Shared):
     sites: tuple[Site, ...]
     clips: tuple[Clips, ...]
     layers: tuple[Layer, ...]
+    # For each module with an op: its recipe. For each site and weight: whose recipes put it there.
+    recipes: dict[str, Recipe | None] = field(hash=False)
+    causes: dict[str, set[str]] = field(hash=False)
     token: str = field(default_factory=lambda: uuid4().hex, compare=False)  # tells plans apart

@@ -11,7 +11,6 @@ from qatsync.model import agreement, ddp, install
 from qatsync.model.arithmetic import Arithmetic
 from qatsync.model.graph import Graph
 from qatsync.model.placement import Placement
-from qatsync.model.plan import Plan
 from qatsync.model.scopes import place_modules
 from qatsync.model.state import State, attach
 from qatsync.model.summary import Summary, list_layers
@@ -70,7 +69,7 @@ def prepare(
             f"this {type(root).__name__} has nothing to quantize: no convolution, linear or "
             f"recurrent layer can take it. {Summary(layers)}"
         )
-    plan = Plan(chosen, runtime, tuple(placement.sites), tuple(placement.clips.values()), layers)
+    plan = placement.plan(chosen, layers)
     agreement.check_same_plan(root, plan, workers)
     ddp.check_wrappers(model, plan)
     placed = place_modules(graph, placement.steps, names)

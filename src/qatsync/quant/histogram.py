@@ -19,7 +19,7 @@ def count(x: Tensor) -> Tensor:
     return torch.bincount(top_bits + BINS // 2, minlength=BINS)
 
 
-def _filled_bins(counts: Tensor) -> tuple[Tensor, Tensor]:
+def filled_bins(counts: Tensor) -> tuple[Tensor, Tensor]:
     """The middle and the count of each finite bin that is not empty, in rising order."""
     top_bits = torch.arange(BINS, dtype=torch.int32) - BINS // 2
     middles = (top_bits * BINS + BINS // 2).view(torch.float32).double()
@@ -30,7 +30,7 @@ def _filled_bins(counts: Tensor) -> tuple[Tensor, Tensor]:
 
 def percentile_range(counts: Tensor, span: Tensor, percentile: float) -> Tensor:
     """The part of ``span`` that leaves out ``100 - percentile`` percent at each end."""
-    values, weights = _filled_bins(counts)
+    values, weights = filled_bins(counts)
     if len(values) < 2:
         return span
     below = weights.cumsum(0)
@@ -44,7 +44,7 @@ def percentile_range(counts: Tensor, span: Tensor, percentile: float) -> Tensor:
 
 def mse_range(counts: Tensor, span: Tensor, grid: Grid) -> Tensor:
     """The part of ``span`` over which the grid has the least squared error."""
-    values, weights = _filled_bins(counts)
+    values, weights = filled_bins(counts)
     shrink = torch.logspace(0, -2, _SHRINK_CANDIDATES, dtype=torch.float64)
     best = span.double()
     # One end at a time, since activations are often lopsided. A symmetric grid has only one width.

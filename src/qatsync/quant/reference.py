@@ -230,12 +230,15 @@ def layer_parameters(
 
     Folding comes after rounding, so the codes are the same whether a batch norm is live or folded.
     """
-    rounded = fake_quantize_weight(weight, grid, clip)
+    return folded(fake_quantize_weight(weight, grid, clip), bias, norm)
+
+
+def folded(weight: Tensor, bias: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
     if norm is None:
-        return rounded, bias
+        return weight, bias
     factor, shift = fold(bias, norm)
-    folded = rounded * factor.view(-1, *[1] * (weight.dim() - 1))
-    return folded.to(weight.dtype), shift.to(weight.dtype)
+    scaled = weight * factor.view(-1, *[1] * (weight.dim() - 1))
+    return scaled.to(weight.dtype), shift.to(weight.dtype)
 
 
 def move_statistics(mean: Tensor, var: Tensor, batch: Tensor, momentum: float) -> None:

@@ -35,7 +35,7 @@ class Job:
         saved = checkpoint.load(Path(settings.resume)) if settings.resume else None
         self.progress = _progress(settings, world, saved)
         self._skipped = set() if settings.test_only else set(self.progress.skipped)
-        classes, train, val = _find_images(settings, saved, self.log.say)
+        classes, train, val = find_images(settings, saved, self.log.say)
         self.train_size = len(train.labels) if train else 0
         self.batching = Batching(
             self.progress.global_batch_size,
@@ -167,7 +167,7 @@ def _progress(settings: Settings, world: World, saved: dict[str, Any] | None) ->
     return Progress(**{**progress, "global_batch_size": settings.global_batch_size or by_worker})
 
 
-def _find_images(
+def find_images(
     settings: Settings, saved: dict[str, Any] | None, say: Callable[[str], None]
 ) -> tuple[list[str], folder.Images | None, folder.Images]:
     """The class names, the training images unless none are needed, and the validation images."""

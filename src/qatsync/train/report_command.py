@@ -1,0 +1,91 @@
+"""``qatsync report``."""
+
+import argparse
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import qatsync
+from qatsync._imports import import_factory, require
+from qatsync.train import checkpoint
+from qatsync.train.data.preprocessing import Preprocessing
+from qatsync.train.settings import Settings
+
+_BATCH = 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="CHECKPOINT|package.module:factory",
+        help="a file from qatsync train, or a function that returns (prepared model, batches)",
+    )
+    parser.add_argument("--data-path", help="default: the checkpoint's")
+    parser.add_argument("--images", type=int, default=32, help="validation images (default 32)")
+    parser.add_argument("--rows", type=int, default=20, help="rows to print (default 20)")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        action="append",
+        default=[],
+        help="save all rows as .json or .html; may be given twice",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.images < 1 or args.rows < 1:
+        raise ValueError("--images and --rows must be at least 1")
+    for path in args.output:
+        if path.suffix.lower() not in (".json", ".html"):
+            raise ValueError(f"the output's name must end in .json or .html, got {path}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    is_factory = ":" in args.source and not Path(args.source).exists()
+    report = qatsync.report(*(_from_factory(args.source) if is_factory else _from_checkpoint(args)))
+    print(report.table(args.rows))
+    for path in args.output:
+        report.save(path)
+        print(f"Wrote {path}")
+    return 0
+
+
+def _from_factory(spec: str) -> tuple[nn.Module, Any]:
+    made = import_factory(spec)()
+    if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
+        raise ValueError(f"{spec} must return (prepared model, batches)")
+    return made
+
+
+def _from_checkpoint(args: argparse.Namespace) -> tuple[nn.Module, Any]:
+    saved = checkpoint.load(Path(args.source))
+    if saved["progress"]["phase"] == "float":
+        raise ValueError(f"{args.source} was saved before calibration, so it has no ranges")
+    require("torchvision", "train")
+    from qatsync.train import classifier, job
+
+    settings = Settings.from_dict(saved["args"])
+    path = args.data_path or settings.data_path
+    settings = dataclasses.replace(settings, data_path=path, test_only=True)
+    _, _, images = job.find_images(settings, saved, lambda text: print(text, file=sys.stderr))
+    restored = classifier.restore(saved)
+    chosen = _spread(images, args.images, restored.description.preprocessing)
+    return restored.model, chosen.to(restored.example()).split(_BATCH)
+
+
+def _spread(images: Any, count: int, how: Preprocessing) -> torch.Tensor:
+    """Normalised images from all over a split, which is sorted by class."""
+    from qatsync.train.data import reader
+
+    total = len(images.labels)
+    samples = torch.linspace(0, total - 1, min(count, total), dtype=torch.float64).long().numpy()
+    (part,) = reader.read(images, [samples], reader.ValidationView(how), 0)
+    for name, fault in part.faults.items():
+        print(f"Skipping {name}: {fault}", file=sys.stderr)
+    if not len(part.pixels):
+        raise ValueError("none of the chosen validation images can be read")
+    pixels = (part.pixels / 255 - torch.tensor(how.mean)) / torch.tensor(how.std)
+    return pixels.permute(0, 3, 1, 2).contiguous()
