@@ -262,3 +262,13 @@ def test_copies_of_fx_graph_modules_stay_quantized(build, copier):
     qatsync.update_ranges(twin)
     assert (twin.qatsync_updates.min(), model.qatsync_updates.max()) == (2, 1)
     assert list(twin.state_dict()) == list(model.state_dict())
+
+
+def test_a_part_that_was_compiled_before():
+    part = torch.compile(nn.Sequential(conv(), nn.ReLU()), backend="aot_eager")
+    model = qatsync.prepare(nn.Sequential(conv(), part).eval(), x := images())
+    with torch.no_grad():
+        compiled = model(x)
+        with torch.compiler.set_stance("force_eager"):
+            torch.testing.assert_close(compiled, model(x))
+            assert 0 < relative_error(compiled, in_float(model, x)) < 0.05

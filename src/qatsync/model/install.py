@@ -108,7 +108,7 @@ def _replicate(module: nn.Module, root: Root, placed: Placed, *_: Any) -> nn.Mod
 
 
 def _run_replica(replica: Root, root: Root, /, *args: Any, **kwargs: Any) -> Any:
-    vars(replica)["forward"] = vars(replica)[_MARK]
+    replica.forward = vars(replica)[_MARK]
     for module in replica.modules():
         for name, value in list(vars(module).items()):
             if isinstance(value, Method):

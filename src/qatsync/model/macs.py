@@ -31,13 +31,13 @@ def of_layer(op: Op, args: list[Any], weights: list[Tensor], result: Any) -> int
     return result.numel() * x.shape[-1]
 
 
-def of_other(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+def of_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
     name = getattr(func, "__name__", "")
     operands = [*args, *kwargs.values()]
     if any(isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested) for x in operands):
         return 0
     if name == _ATTENTION:
-        query, key, value = *args[:3], *[kwargs[k] for k in _ATTENDED[len(args) :]]
+        query, key, value = [*args[:3], *[kwargs[k] for k in _ATTENDED[len(args) :]]]
         return query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     if name == "bilinear":
         return result.numel() * operands[2].shape[1:].numel()

@@ -100,7 +100,7 @@ def run(
         follow_ranges(root)
         if state.arithmetic is not None:
             state.arithmetic.enter(root, args, kw)
-    elif parent.module is module and name != "forward":
+    elif name != "forward" and parent.module is module:
         return original(module, name, shadowed)(*args, **kw)
     else:
         state, scope = parent.state, parent.scope_of(placed)
