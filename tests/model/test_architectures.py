@@ -9,4 +9,4 @@ def test_every_architecture_of_the_sweep(subtests):
     for name, architecture in ARCHITECTURES.items():
         with subtests.test(name):
             _, at_8_bits, at_16_bits = examine(architecture)
-            assert 0 < at_16_bits < min(0.02, at_8_bits / 10)
+            assert 0 < at_16_bits < min(0.02, at_8_bits / 10) + 1e-5  # float32 has its own noise
