@@ -51,7 +51,7 @@ def _slow(*values):
     ("name", "build"),
     [
         ("mobilenet_v2", None),
-        ("mobilenet_v3", _short_mobilenet_v3),
+        _slow("mobilenet_v3", _short_mobilenet_v3),
         ("tf_efficientnet", _short_efficientnet),
         ("vit", None),
         _slow("mobilenet_v3", None),
@@ -104,6 +104,7 @@ def test_a_dynamic_network_keeps_both_branches(ship, path):
     assert kernels(path)["MatMulIntegerToFloat"] == 4  # each branch, and the head after each
 
 
+@pytest.mark.slow
 def test_generating_with_the_file_gives_the_models_tokens(ship):
     kind = KINDS["gpt2"]
     model = calibrated(kind.build(), kind.example(4), "int4-weight-only")
