@@ -1,5 +1,6 @@
 """The checkpoint format, described in docs/trainer.md, and writing that loses nothing."""
 
+import copy
 import io
 import os
 import zipfile
@@ -36,9 +37,20 @@ class Progress:
 def save(content: dict[str, Any], paths: Iterable[Path]) -> None:
     # Serialised in memory, because torch.save reports a full disk as an internal error.
     buffer = io.BytesIO()
-    torch.save({"format": FORMAT, "version": VERSION, **content}, buffer)
+    torch.save({"format": FORMAT, "version": VERSION, **_on_cpu(content)}, buffer)
     for path in paths:
         write_atomically(path, buffer.getbuffer())
+
+
+def _on_cpu(value: Any) -> Any:
+    """So that the file opens on a machine without a GPU."""
+    if isinstance(value, dict):
+        result = copy.copy(value)  # which keeps the layers' versions in a state dict
+        result.update({key: _on_cpu(item) for key, item in value.items()})
+        return result
+    if isinstance(value, list):
+        return list(map(_on_cpu, value))
+    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
