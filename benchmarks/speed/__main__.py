@@ -98,12 +98,19 @@ def main():
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--size", type=int, default=224)
-    parser.add_argument("--together", type=int, default=32, help="processes alive at one time")
+    parser.add_argument("--together", type=int, default=40, help="processes alive at one time")
     parser.add_argument("--patience", type=float, default=900, help="seconds for warming up")
     parser.add_argument("--profile", nargs="*", help="tools whose kernel times are kept")
     args = parser.parse_args()
     cases = [c for c in all_cases() if any(fnmatchcase(str(c), glob) for glob in args.cases)]
-    cases.sort(key=lambda case: not case.compiled)
+    # Whatever takes longest to warm up starts first.
+    cases.sort(
+        key=lambda c: (
+            not c.compiled,
+            c.model != "efficientnet_b0" or not c.compiled,
+            c.tool != "nncf",
+        )
+    )
     for first in range(0, len(cases), args.together):
         for result in run_together(cases[first : first + args.together], args):
             print(table.line(result), flush=True)

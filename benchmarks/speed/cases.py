@@ -1,6 +1,7 @@
 """The models, and each tool's way of making one ready for training."""
 
 import copy
+import itertools
 from typing import NamedTuple
 
 import timm
@@ -33,10 +34,13 @@ def all_cases():
             if model in CNNS and compiled:
                 yield Case(model, "folded", True, compiled)
             for tool in list(TOOLS)[2:]:
+                # Compiling is slow, and makes no peer faster, so they show that on one model.
+                if compiled and tool not in OURS and model != "mobilenet_v2":
+                    continue
                 # Without batch norm, and so without residual convolutions, the targets are alike.
                 if model in CNNS or tool != "tensorrt":
                     yield Case(model, tool, True, compiled)
-                if model in CNNS and (not compiled or tool in OURS):
+                if model in CNNS and tool != "nncf" and (not compiled or tool in OURS):
                     yield Case(model, tool, False, compiled)
 
 
@@ -84,7 +88,7 @@ def _folded(model, x, frozen):
     model.eval()
     for parent in list(model.modules()):
         children = list(parent.named_children())
-        for (name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
+        for (name, conv), (norm_name, norm) in itertools.pairwise(children):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, name, nn.utils.fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, nn.Identity())
@@ -102,12 +106,18 @@ def _ours(target):
     return ready
 
 
+def _check_quantized(model, name):
+    if sum(name in type(module).__name__ for module in model.modules()) < 50:
+        raise ValueError("the tool left the model in float")
+
+
 def _fx(model, x, frozen):
     from torch.ao.nn.intrinsic.qat import freeze_bn_stats
     from torch.ao.quantization import get_default_qat_qconfig_mapping
     from torch.ao.quantization.quantize_fx import prepare_qat_fx
 
     model = prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (x[:2],)).to(x.device)
+    _check_quantized(model, "FakeQuantize")
     return model.apply(freeze_bn_stats) if frozen else model
 
 
@@ -121,6 +131,7 @@ def _pt2e(model, x, frozen):
     quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
     frozen = frozen and bool(_norms(model))
     model = prepare_qat_pt2e(torch.export.export(model, (x,)).module(), quantizer).to(x.device)
+    _check_quantized(model, "FakeQuantize")
     return move_exported_model_to_eval(model) if frozen else model
 
 

@@ -1,4 +1,4 @@
-"""The activation kernels against a copy of the same tensor: python benchmarks/kernels.py"""
+"""The kernels against a copy of the same tensor: python -m benchmarks.activation_kernel"""
 
 import math
 
