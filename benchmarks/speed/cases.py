@@ -34,7 +34,7 @@ def all_cases():
             if model in CNNS and compiled:
                 yield Case(model, "folded", True, compiled)
             for tool in list(TOOLS)[2:]:
-                # Compiling is slow, and makes no peer faster, so they show that on one model.
+                # Compiling is slow, and peers mostly fail at it, so they try it on one model.
                 if compiled and tool not in OURS and model != "mobilenet_v2":
                     continue
                 # Without batch norm, and so without residual convolutions, the targets are alike.

@@ -30,7 +30,7 @@ def test_a_graphed_run_is_the_eager_run(data, tmp_path, replays, extra):
 
 
 @pytest.mark.parametrize(
-    "extra", ["--amp bf16", "--amp bf16 --no-compile", "--amp fp16 --no-compile"]
+    "extra", ["--amp bf16 --compile", "--amp bf16 --no-compile", "--amp fp16 --no-compile"]
 )
 def test_the_fast_paths_learn_and_export(data, tmp_path, replays, extra):
     train(data, tmp_path, f"{FLAGS} {extra} --float-epochs 8 --float-lr 0.05 --export")

@@ -139,7 +139,7 @@ def _hardware(add: Callable[..., None]) -> None:
     add("--device", str, "cpu or cuda (default: cuda if there is one)", metavar="NAME")
     add("--nproc", size, "workers to start on this machine; not needed under torchrun")
     add("--amp", ("bf16", "fp16", "off"), "mixed precision; alone: bf16", nargs="?", const="bf16")
-    add("--compile", switch, "torch.compile the model (default: on a GPU)")
+    add("--compile", switch, "torch.compile the model (default: for long runs on a GPU)")
     add("--cuda-graph", switch, "replay the whole step as a CUDA graph (default: on one GPU)")
     add("--channels-last", switch, "channels-last memory format (default: on a GPU)")
     add("--find-unused-parameters", bool, "for models that skip parameters, on several workers")

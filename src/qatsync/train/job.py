@@ -64,7 +64,9 @@ class Job:
         else:
             self.classifier = classifier.start(settings, classes, place, self.log.say)
         self.model = self.classifier.model
-        self.stepper = Stepper(self.model, settings, world, self.log.say)
+        steps = (settings.float_epochs + settings.epochs) * self.train_size
+        steps //= self.batching.global_size
+        self.stepper = Stepper(self.model, settings, world, self.log.say, steps)
         if saved:
             optim.restore(self.stepper.optimizer, saved["optimizer"])
             if saved["scaler"]:

@@ -20,11 +20,18 @@ from qatsync.train.settings import Settings
 from qatsync.train.world import World
 
 _AMP = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Compiling takes minutes for each phase, and saves some milliseconds in each step.
+_STEPS_WORTH_COMPILING = 100_000
 
 
 class Stepper:
     def __init__(
-        self, model: nn.Module, settings: Settings, world: World, say: Callable[[str], None]
+        self,
+        model: nn.Module,
+        settings: Settings,
+        world: World,
+        say: Callable[[str], None],
+        steps: int,
     ) -> None:
         self._model, self._settings, self._world, self._say = model, settings, world, say
         device, on_gpu = world.device, world.device.type == "cuda"
@@ -32,7 +39,8 @@ class Stepper:
         # DDP waits for every parameter's gradient, and float epochs use no learned range.
         waits_for_all = world.size > 1 and not settings.find_unused_parameters
         self._nudges = getattr(model, "qatsync_nudges", None) if waits_for_all else None
-        compiles = on_gpu if settings.compile is None else settings.compile
+        pays = on_gpu and steps >= _STEPS_WORTH_COMPILING
+        compiles = pays if settings.compile is None else settings.compile
         self._fast = torch.compile(self._eager, dynamic=False) if compiles else self._eager
         self.scaler = torch.amp.GradScaler(device.type, enabled=settings.amp == "fp16")
         self._graphs = on_gpu and settings.cuda_graph and world.size == 1 and settings.amp != "fp16"
