@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 
 import psutil
 import pytest
@@ -14,6 +15,19 @@ from tests.train.helpers import MODELS, arguments, load, make_folder, results, t
 
 QATSYNC = [sys.executable, "-m", "qatsync"]
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+def two_inputs():
+    return torch.nn.Bilinear(2, 2, 2)
+
+
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(tiny(3))
+
+
+def one_batch():
+    return tiny(3), torch.ones(2, 3, 8, 8)
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +42,9 @@ def files(tmp_path_factory):
     torch.save({**load(root / "run/checkpoint.pth"), "version": 99}, root / "future.pth")
     torch.save({"model": tiny(3).state_dict(), "epoch": 1}, root / "foreign.pth")
     torch.save({"model": fractions.Fraction(1)}, root / "objects.pth")
+    torch.save({0: torch.ones(1)}, root / "numbered.pth")
+    torch.save({"format": "qatsync-checkpoint", "version": 1, "model": {}}, root / "nameless.pth")
+    scripted().save(root / "script.pt")
     make_folder(root / "other", 1, 1, classes=("a", "b", "c"))
     make_folder(root / "no-val", 1, 1, val_name="holdout")
     (make_folder(root / "stray", 1, 1) / "train/New Folder").mkdir()
@@ -55,7 +72,14 @@ def refusal(argv, capsys):
         ("--model resnet_18", "did you mean resnet18?"),
         ("--model no.such:thing", "cannot import"),
         ("--model os:getcwd", "returned a str"),
-        (f"--model {MODELS}:load", "must need no argument"),
+        (f"--model {MODELS}:load", "missing 1 required positional argument"),
+        ("--model tests/train/helpers.py:tiny", "names a file"),
+        ("--model .helpers:tiny", "names a file"),
+        ("--model tests.test_cli:two_inputs", "cannot take RGB images"),
+        ("--model tests.test_cli:scripted", "returned TorchScript"),
+        ("--weights {}/script.pt", "is a TorchScript archive"),
+        ("--weights {}/numbered.pth", "does not fit this --model"),
+        ("--weights {}/nameless.pth", "it has no 'description'"),
         ("--model squeezenet1_1", "cannot take RGB images of 8 x 8"),
         ("--model resnet18 --weights V9", "IMAGENET1K_V1"),
         ("--model timm/resnet18.nope", "a1_in1k"),
@@ -106,6 +130,24 @@ def test_export_refuses_what_it_cannot_use(files, capsys):
     assert "not a qatsync checkpoint" in refusal(["export", f"{files}/foreign.pth"], capsys)
     checkpoint = f"{files}/run/checkpoint.pth"
     assert ".onnx" in refusal(["export", checkpoint, "-o", checkpoint], capsys)
+
+
+@pytest.mark.parametrize("command", ["train --nproc 1 --model", "report", "check"])
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [("def make(:", "SyntaxError"), ("{}[0]", "KeyError"), ("def make(): {}[0]", "KeyError")],
+)
+def test_a_broken_factory_gets_one_line(tmp_path, monkeypatch, capsys, command, code, message):
+    (tmp_path / f"{tmp_path.name}.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert message in refusal([*command.split(), f"{tmp_path.name}:make"], capsys)
+
+
+def test_a_factory_of_the_wrong_kind_gets_one_line(capsys):
+    assert "a list of batches" in refusal(["report", "tests.test_cli:one_batch"], capsys)
+    argv = ["check", "tests.test_cli:scripted", "--input-shape", "4,3,8,8"]
+    assert "TorchScript" in refusal(argv, capsys)
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)

@@ -1,5 +1,6 @@
 import argparse
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -27,6 +28,7 @@ def prefixed(prefix, state):
         lambda state: state,
         lambda state: {"model": state, "args": argparse.Namespace(lr=0.1), "epoch": 3},
         lambda state: {"state_dict": prefixed("module.", state), "best": torch.tensor(1.0)},
+        lambda state: {"model": state, "best": np.float64(0.9), "epoch": np.int64(3)},
         lambda state: prefixed("_orig_mod.module.", state),
         lambda state: {"state_dict": prefixed("model.", state)},
     ],
@@ -61,6 +63,8 @@ def test_a_factory_without_num_classes_gets_a_new_head():
         (lambda state: state.update(other=torch.ones(1)), "the model has no other"),
         (lambda state: state.update({"3.weight": torch.ones(2)}), "is 2, not 8x8x3x3"),
         (lambda state: state["0.weight"].fill_(torch.nan), "NaN or infinite values in 0.weight"),
+        (lambda state: state["1.running_var"].fill_(torch.nan), "values in 1.running_var"),
+        (lambda state: state.update({"1.bias": torch.ones(8, device="meta")}), "meta device"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(tmp_path, change, message):

@@ -1,8 +1,10 @@
 import pytest
+import torch
 
 from qatsync import cli
 from qatsync.train.data.preprocessing import Preprocessing
 from qatsync.train.resolve import resolve
+from tests.train.helpers import load
 
 
 def settings(line):
@@ -54,3 +56,12 @@ def test_a_resumed_run_inherits_what_is_not_typed(finished, data):
     assert (found.epochs, found.lr, found.global_batch_size) == (5, 0.01, 8)
     resized = settings(f"train --resume {finished}/checkpoint.pth -b 2")
     assert (resized.batch_size, resized.global_batch_size) == (2, None)
+
+
+def test_a_new_image_size_overrides_inherited_sizes(finished, tmp_path):
+    saved = load(finished / "checkpoint.pth")
+    saved["args"]["val_crop_size"] = 6
+    torch.save(saved, tmp_path / "c.pth", _use_new_zipfile_serialization=False)
+    for side, expected in ((8, 6), (32, 32)):
+        found = settings(f"train --resume {tmp_path}/c.pth --image-size {side}")
+        assert Preprocessing.choose(found, {}).val_crop_size == expected

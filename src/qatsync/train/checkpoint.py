@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import warnings
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,7 +16,7 @@ import torch
 FORMAT = "qatsync-checkpoint"
 VERSION = 1
 LATEST = "checkpoint.pth"
-_ENTRIES = ("model", "description", "args", "progress", "optimizer", "scaler")
+_ENTRIES = ("args", "progress", "optimizer", "scaler")
 
 
 @dataclass
@@ -76,13 +77,18 @@ def read(path: Path, harmless: Iterable[Any] = ()) -> Any:
         raise ValueError(f"{path} is a folder" if path.is_dir() else f"{path} does not exist")
     with open(path, "rb") as file:
         try:
-            with torch.serialization.safe_globals(list(harmless)):
+            # torch's warnings would only add lines to the error.
+            quiet = warnings.catch_warnings(action="ignore")
+            with quiet, torch.serialization.safe_globals(list(harmless)):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
             raise ValueError(f"{path} {_why_unreadable(path)}") from error
 
 
 def _why_unreadable(path: Path) -> str:
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            return "is a TorchScript archive; save its state_dict() and pass that as --weights"
     with suppress(Exception):
         if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
             return (
@@ -102,6 +108,10 @@ def verify(path: Path, content: dict[str, Any]) -> None:
             f"{path} has checkpoint format {content.get('version')}, "
             f"and this qatsync reads format {VERSION}"
         )
+    if missing := [entry for entry in ("model", "description") if entry not in content]:
+        raise ValueError(f"{path} is damaged: it has no {missing[0]!r}")
+    if not zipfile.is_zipfile(path):  # saved again in torch's old format, which has no checksums
+        return
     # torch.load ignores the checksums that torch.save writes.
     with zipfile.ZipFile(path) as archive:
         if archive.testzip() is not None:
@@ -117,4 +127,15 @@ def load(path: Path) -> dict[str, Any]:
     verify(path, content)
     if missing := [entry for entry in _ENTRIES if entry not in content]:
         raise ValueError(f"{path} is not a whole checkpoint (it has no {missing[0]!r}); {advice}")
+    return content
+
+
+def load_calibrated(path: Path) -> dict[str, Any]:
+    """Load a checkpoint whose model has ranges."""
+    content = load(path)
+    if content["progress"]["phase"] == "float":
+        raise ValueError(
+            f"{path} was saved before calibration; "
+            f"finish the run with qatsync train --resume {path}"
+        )
     return content

@@ -163,7 +163,7 @@ def _logits_at(model: nn.Module, side: int) -> Tensor:
     try:
         with torch.no_grad():
             output = logits(model.eval()(_noise(model, side)))
-    except (RuntimeError, AssertionError) as error:
+    except Exception as error:  # It is the user's forward, which may raise anything.
         raise ValueError(
             f"the model cannot take RGB images of {side} x {side} pixels: {error}"
         ) from error

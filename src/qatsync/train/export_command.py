@@ -13,12 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    saved = checkpoint.load(args.checkpoint)
-    if saved["progress"]["phase"] == "float":
-        raise ValueError(
-            f"{args.checkpoint} was saved before calibration; "
-            f"finish the run with qatsync train --resume {args.checkpoint}"
-        )
+    saved = checkpoint.load_calibrated(args.checkpoint)
     path = args.output or args.checkpoint.with_suffix(".onnx")
     if path.suffix != ".onnx":
         raise ValueError(f"the output's name must end in .onnx, got {path}")

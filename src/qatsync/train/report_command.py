@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync._imports import import_factory, require
+from qatsync._imports import call_factory, require
 from qatsync.train import checkpoint
 from qatsync.train.data.preprocessing import Preprocessing
 from qatsync.train.settings import Settings
@@ -54,16 +55,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _from_factory(spec: str) -> tuple[nn.Module, Any]:
-    made = import_factory(spec)()
+    made = call_factory(spec)
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
         raise ValueError(f"{spec} must return (prepared model, batches)")
+    if isinstance(made[1], torch.Tensor | Mapping) or not isinstance(made[1], Iterable):
+        raise ValueError(f"{spec} must return a list of batches, not a {type(made[1]).__name__}")
     return made
 
 
 def _from_checkpoint(args: argparse.Namespace) -> tuple[nn.Module, Any]:
-    saved = checkpoint.load(Path(args.source))
-    if saved["progress"]["phase"] == "float":
-        raise ValueError(f"{args.source} was saved before calibration, so it has no ranges")
+    saved = checkpoint.load_calibrated(Path(args.source))
     require("torchvision", "train")
     from qatsync.train import classifier, job
 

@@ -116,6 +116,9 @@ def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
         )
     values = {name: value for name, value in before.items() if name not in _NOT_INHERITED}
     values["output_dir"] = str(path.parent)
+    if given.get("image_size", before["image_size"]) != before["image_size"]:
+        # The earlier run's own sizes would override it.
+        values.update(train_crop_size=None, val_resize_size=None, val_crop_size=None)
     # A step keeps its size on any number of workers, unless the user asks for another.
     resized = given.get("batch_size", before["batch_size"]) != before["batch_size"]
     values["global_batch_size"] = None if resized else saved["progress"]["global_batch_size"]

@@ -3,7 +3,7 @@
 import argparse
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -17,8 +17,6 @@ from qatsync.train import checkpoint
 _SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".tar", ".safetensors")
 _CONTAINERS = ("model", "state_dict", "model_state_dict", "net")
 _WRAPPERS = ("module.", "_orig_mod.", "model.")
-# Training scripts store their arguments beside the weights.
-_HARMLESS = (argparse.Namespace, pathlib.PosixPath)
 
 
 @dataclass(frozen=True)
@@ -42,15 +40,24 @@ def read(name: str) -> Weights:
     if path.suffix.lower() == ".safetensors" and path.is_file():
         content = _read_safetensors(path)
     else:
-        content = checkpoint.read(path, _HARMLESS)
+        content = checkpoint.read(path, _harmless())
     if checkpoint.is_ours(content):
         checkpoint.verify(path, content)
         return Weights(content["model"], name, content["description"])
     if isinstance(content, Mapping):
         for state in (*(content.get(key) for key in _CONTAINERS), content):
             if isinstance(state, Mapping) and any(map(torch.is_tensor, state.values())):
-                return Weights({k: v for k, v in state.items() if torch.is_tensor(v)}, name)
+                return Weights({str(k): v for k, v in state.items() if torch.is_tensor(v)}, name)
     raise ValueError(f"{path} holds no weights, bare or under one of {', '.join(_CONTAINERS)}")
+
+
+def _harmless() -> list[Any]:
+    """Training scripts store their arguments, and scores as NumPy numbers, beside the weights."""
+    numpy = require("numpy", "train")
+    make_number = numpy.float64().__reduce__()[0]
+    names = [(make_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    kinds = [type(numpy.dtype(name)) for name in ("float32", "float64", "int32", "int64")]
+    return [argparse.Namespace, pathlib.PosixPath, numpy.dtype, *names, *kinds]
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -85,11 +92,18 @@ def load_into(model: nn.Module, weights: Weights, head: str | None, spare: tuple
         more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
         raise ValueError(f"{weights.source} does not fit this --model: {faults[0]}{more}")
     fitting = {key: state[key] for key in wanted if key not in unfit}
-    for name, _ in model.named_parameters():
-        if name in fitting and not fitting[name].isfinite().all():
-            raise ValueError(f"{weights.source} has NaN or infinite values in {name}")
+    _require_numbers(fitting, dict(model.named_parameters()), weights.source)
     model.load_state_dict(wanted | fitting)
     return not new_head
+
+
+def _require_numbers(state: dict[str, Tensor], parameters: Container[str], source: str) -> None:
+    for name, tensor in state.items():
+        if tensor.is_meta:
+            raise ValueError(f"{source} has no values in {name}: it was on the meta device")
+        # A buffer may be a mask that holds infinities.
+        if (~tensor.isfinite() if name in parameters else tensor.isnan()).any():
+            raise ValueError(f"{source} has NaN or infinite values in {name}")
 
 
 def _unwrapped(state: dict[str, Tensor], wanted: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -1,14 +1,14 @@
 """Models and pretrained weights by name: torchvision, timm, or the user's own factory."""
 
 import difflib
-import inspect
 import math
 from typing import Any
 
+import torch
 import torchvision
 from torch import nn
 
-from qatsync._imports import import_factory, require
+from qatsync._imports import call_factory, require
 from qatsync.train.weights import Weights
 
 # GoogLeNet's and Inception's side classifiers, which only their original training used.
@@ -40,17 +40,11 @@ def create(name: str, classes: int, options: dict[str, Any]) -> nn.Module:
         return torchvision.models.get_model(name, num_classes=classes, **options)
     if kind == "timm":
         return _timm_model(name, num_classes=classes)
-    factory = import_factory(name)
-    arguments = {"num_classes": classes}
-    signature = inspect.signature(factory)
-    arguments = {key: value for key, value in arguments.items() if key in signature.parameters}
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise ValueError(f"{name} must need no argument but num_classes: {error}") from error
-    model = factory(**arguments)
+    model = call_factory(name, num_classes=classes)
     if not isinstance(model, nn.Module):
         raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise ValueError(f"{name} returned TorchScript; return the model that it was made from")
     return model
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatsync._imports import import_factory
+from qatsync._imports import call_factory
 from qatsync.parallel.check.verdict import check
 
 
@@ -41,11 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _build(spec: str, shape: list[int] | None) -> tuple[nn.Module, Any]:
-    factory = import_factory(spec)
-    try:
-        made = factory()
-    except Exception as error:
-        raise ValueError(f"{spec}() raised {type(error).__name__}: {error}") from error
+    made = call_factory(spec)
     model, example = made if isinstance(made, (tuple, list)) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module):
         raise ValueError(f"{spec} must return (model, example), not a {type(model).__name__}")

@@ -23,7 +23,9 @@ def set_up(
     call = Call(signature, *as_call(example), model.training)
     readings = inputs.readings(call.parts, dim)
     if not readings or readings[0].rows == 0:
-        raise ValueError("the example holds no batch: it needs a tensor or a list with rows")
+        raise ValueError(
+            f"the example holds no batch: no list, and no tensor with rows on axis {dim}"
+        )
     whole = Experiment(model, call, Layout(readings[0].rows, {}), device)
     if len(readings) == 1 and readings[0].rows == 1:
         likeliest = {path: axes[0] for path, axes in readings[0].options.items()}

@@ -38,10 +38,12 @@ def check(
         raise TypeError(f"check takes an nn.Module, not a {type(model).__name__}")
     if type(workers) is not int or workers < 2:
         raise ValueError(f"workers must be 2 or more, not {workers!r}")
-    model, dim, in_dims = _unwrap(model, dim, in_dims)
-    validate(in_dims, (None, AUTO, SAMPLES), "in_dims")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ValueError("cannot see inside TorchScript: check the model that it was made from")
+    if dim is not None and type(dim) is not int:
+        raise TypeError(f"dim is an axis, not {dim!r}")
+    model, dim, in_dims = _unwrap(model, dim, in_dims)
+    validate(in_dims, (None, AUTO, SAMPLES), "in_dims")
     home = _home(model)
     findings = list(state.misplaced(model, home))
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
