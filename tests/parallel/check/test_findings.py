@@ -178,3 +178,29 @@ def test_unused_parameters():
         assert found(model, x) == [("unused-parameter", "1.0.spare", (DDP,))]
     model[1].requires_grad_(False)
     assert found(model, x) == []
+
+
+def only_a_loss(inner):
+    return Net(lambda self, x: self.inner(x).square().mean(), inner=inner)
+
+
+def test_a_leak_behind_a_lone_loss_is_found():
+    x = torch.randn(4, 3, 6)
+    assert found(only_a_loss(nested(LEAKS["softmax"]())), x) == [("sample-leak", "inner.1.0", ALL)]
+    assert found(only_a_loss(nested(nn.ReLU())), x) == [("not-checked", "", ())]
+
+
+def test_a_leak_in_a_numpy_output_is_found():
+    model = Net(lambda self, x: x.softmax(0).numpy())
+    assert found(model, torch.randn(4, 3)) == [("sample-leak", "", ALL)]
+
+
+def test_an_output_of_nans_is_not_called_sound():
+    model = Net(lambda self, x: x.softmax(0) * torch.nan)
+    assert found(model, torch.randn(4, 3)) == [("not-checked", "", ())]
+
+
+@pytest.mark.parametrize("rows", [4, 5])
+def test_an_output_flattened_from_time_major_is_no_leak(rows):
+    model = Net(lambda self, x: x.transpose(0, 1).flatten(0, 1))
+    assert found(model, torch.randn(rows, 3, 6)) == [("batch-axis", "", (TORCH_DP,))]

@@ -12,7 +12,14 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import qatsync
-from tests.parallel.data_parallel.helpers import Net, as_unwrapped, close, pair, same_state
+from tests.parallel.data_parallel.helpers import (
+    Net,
+    as_unwrapped,
+    close,
+    pair,
+    same_state,
+    warns_once,
+)
 
 
 def mlp():
@@ -86,8 +93,9 @@ def test_training_is_as_unwrapped(devices, name):
 def test_a_model_that_works_in_place_on_its_input(devices):
     wrapper, reference = pair(nn.Sequential(nn.ReLU(inplace=True), mlp()), devices)
     x = torch.randn(5, 4)
-    for model in (wrapper, reference):
-        model(x.clone()).sin().sum().backward()
+    with warns_once("changes its argument input"):
+        for model in (wrapper, reference):
+            model(x.clone()).sin().sum().backward()
     same_state(wrapper.module, reference)
 
 

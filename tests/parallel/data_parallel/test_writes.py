@@ -299,3 +299,42 @@ def test_instance_norm_statistics(devices):
     wrapper, reference = pair(nn.InstanceNorm1d(3, track_running_stats=True), devices)
     for rows in (3, 4):
         as_unwrapped(wrapper, reference, torch.randn(rows, 3, 5))
+
+
+ARGUMENT_WRITES = {
+    "tensor": (lambda: torch.zeros(4), lambda store, x: store.copy_(x)),
+    "dict": (dict, lambda store, x: store.update(keys=x + 1)),
+    "list": (list, lambda store, x: store.append(x + 1)),
+    "object": (lambda: Scaler(None), lambda store, x: setattr(store, "factor", x + 1)),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENT_WRITES)
+def test_a_write_to_an_argument_is_not_lost_in_silence(name):
+    make, write = ARGUMENT_WRITES[name]
+    wrapper = qatsync.DataParallel(Net(lambda self, x, store: (write(store, x), x)[1]), ["cpu"] * 2)
+    with warns_once("changes its argument store"):
+        for _ in range(2):
+            wrapper(torch.randn(4), store=make())
+
+
+def test_a_changed_argument_that_is_returned_needs_no_warning():
+    def forward(self, batch):
+        batch["twice"] = 2 * batch["x"]
+        return batch
+
+    x = torch.randn(4)
+    close(qatsync.DataParallel(Net(forward), ["cpu", "cpu"])({"x": x})["twice"], 2 * x)
+
+
+def test_a_tensor_that_counts_rows_gets_a_warning_though_the_replicas_agree():
+    def forward(self, x):
+        self.rows, self.calls = self.rows + len(x), self.calls + 1
+        return x
+
+    model = Net(forward, rows=torch.tensor(0), calls=torch.tensor(0))
+    wrapper = qatsync.DataParallel(model, ["cpu", "cpu"])
+    with warns_once("forward sets rows"):
+        for _ in range(2):
+            wrapper(torch.randn(4))
+    assert model.calls == 2

@@ -2,99 +2,47 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
-
+from qatsync.parallel.check.compare import (
+    SAMPLE,
+    batch_axes,
+    blocks,
+    differ,
+    output_matches,
+    row_axes,
+)
 from qatsync.parallel.check.findings import EVERY_WRAPPER, QATSYNC_DP, TORCH_DP, Finding
 from qatsync.parallel.check.runs import Experiment, Run
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.trees import Path
 
-# A tensor of the whole run, and the same tensor of each chunk's run.
-Match = tuple[Path, Tensor, list[Tensor]]
-_SAMPLE = "[sample]"
-
-
-def _matches(whole: Any, parts: Sequence[Any], rows: Sequence[int], path: Path) -> Iterator[Match]:
-    if isinstance(whole, PackedSequence) and all(isinstance(p, PackedSequence) for p in parts):
-        whole, *parts = (pad_packed_sequence(each, True)[0] for each in (whole, *parts))
-    if isinstance(whole, Tensor):
-        if all(isinstance(part, Tensor) and part.dim() == whole.dim() for part in parts):
-            yield path, whole, list(parts)
-        return
-    lists = all(isinstance(each, (list, tuple)) for each in (whole, *parts))
-    if lists and len(whole) == sum(rows) and list(map(len, parts)) == list(rows):
-        # One item for each sample: its tensors are compared as if they had one row.
-        items = [item for part in parts for item in part]
-        for one, other in zip(trees.tensors(whole), trees.tensors(items), strict=False):
-            yield (*path, _SAMPLE), one[None], [other[None]]
-        return
-    for key, value in (trees.children(whole) or {}).items():
-        others = [(trees.children(part) or {}).get(key) for part in parts]
-        yield from _matches(value, others, rows, (*path, key))
-
-
-def _output_matches(whole: Run, chunks: Sequence[Run]) -> Iterator[Match]:
-    rows = [len(run.rows) for run in chunks]
-    return _matches(whole.output, [run.output for run in chunks], rows, ("output",))
-
-
-def _batch_axes(whole: Tensor, parts: Sequence[Tensor]) -> list[int]:
-    if len(parts) == 1:
-        return [0]
-    return [a for a, n in enumerate(whole.shape) if n and n == sum(p.shape[a] for p in parts)]
-
-
-def _row_axes(whole: Tensor, parts: Sequence[Tensor], rows: Sequence[int]) -> list[int]:
-    """The batch axes with exactly one entry for each row."""
-    return [a for a in _batch_axes(whole, parts) if [p.shape[a] for p in parts] == list(rows)]
-
-
-def _differ(whole: Tensor, parts: Sequence[Tensor], axis: int) -> bool:
-    """Beyond rounding, and beyond a thousandth of what sets the rows apart."""
-    exact = not (whole.is_floating_point() or whole.is_complex())
-    epsilon = 0.0 if exact else max(torch.finfo(whole.dtype).eps, 1e-7)
-    whole, *parts = (_finite(tensor) for tensor in (whole, *parts))
-    if whole.numel() == 0:
-        return False
-    spread = (whole - whole.mean(axis, keepdim=True)).abs().max()
-    slack = 0.0 if exact else float(1e-3 * spread + min(30 * epsilon, 0.05) * whole.abs().max())
-    start = 0
-    for part in parts:
-        rows = whole.narrow(axis, start, part.shape[axis])
-        start += part.shape[axis]
-        # A chunk may be padded less than the batch.
-        common = tuple(slice(min(sizes)) for sizes in zip(rows.shape, part.shape, strict=True))
-        if bool(((rows[common] - part[common]).abs() > slack).any()):
-            return True
-    return False
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    wide = tensor.to_dense().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
-    # Masked logits would set the scale for all the others.
-    return torch.where(wide.abs() < 1e8, wide, 0)
-
 
 def differing(whole: Run, chunks: Sequence[Run]) -> list[Path]:
     rows = [len(run.rows) for run in chunks]
     found = []
-    for path, tensor, parts in _output_matches(whole, chunks):
-        axes = _row_axes(tensor, parts, rows) or _batch_axes(tensor, parts)
-        if len(axes) == 1 and _differ(tensor, parts, axes[0]):  # misplaced_axes reports pairs
+    for path, tensor, parts in output_matches(whole, chunks):
+        axes = batch_axes(tensor, parts, rows)
+        # misplaced_axes reports pairs.
+        if len(axes) == 1 and blocks(tensor, parts, axes[0], rows) is None:
             found.append(path)
     return found
 
 
+def _shows_rows(whole: Run, chunks: Sequence[Run]) -> bool:
+    """Whether a leak would show in the output. It does not in a lone loss, or in NaNs."""
+    rows = [len(run.rows) for run in chunks]
+    return any(
+        batch_axes(tensor, parts, rows) and tensor.to_dense().isfinite().any()
+        for _, tensor, parts in output_matches(whole, chunks)
+    )
+
+
 def misplaced_axes(whole: Run, chunks: Sequence[Run], dim: int) -> Iterator[Finding]:
     rows = [len(run.rows) for run in chunks]
-    for path, tensor, parts in _output_matches(whole, chunks):
-        if _SAMPLE in path or tensor.numel() <= 1:
+    for path, tensor, parts in output_matches(whole, chunks):
+        if SAMPLE in path or tensor.numel() <= 1:
             continue
-        axes = _row_axes(tensor, parts, rows) or _batch_axes(tensor, parts)
+        axes = batch_axes(tensor, parts, rows)
         name = f"The {trees.label(path)}, of shape {tuple(tensor.shape)},"
         if len(axes) > 1:
             cause = f"{name} has the batch on axes {axes}, and no worker sees all the pairs."
@@ -108,6 +56,10 @@ def misplaced_axes(whole: Run, chunks: Sequence[Run], dim: int) -> Iterator[Find
             cause = f"{name} has its batch on axis {axes[0]}, but would be joined along {dim}."
             fix = f"Move the batch to axis {dim} before returning it, or use {QATSYNC_DP}."
             yield Finding("batch-axis", "", cause, fix, (TORCH_DP,))
+        elif (count := blocks(tensor, parts, axes[0], rows) or 1) > 1:
+            cause = f"{name} runs through the batch {count} times, but would be joined end to end."
+            fix = f"Put the batch first before flattening it, or use {QATSYNC_DP}."
+            yield Finding("batch-axis", "", cause, fix, (TORCH_DP,))
 
 
 def split_runs(experiment: Experiment, chunks: Sequence[Sequence[int]]) -> tuple[Run, list[Run]]:
@@ -116,7 +68,8 @@ def split_runs(experiment: Experiment, chunks: Sequence[Sequence[int]]) -> tuple
 
 
 def leaks(experiment: Experiment, whole: Run, chunks: list[Run]) -> Iterator[Finding]:
-    if not differing(whole, chunks):
+    shows_rows = _shows_rows(whole, chunks)
+    if shows_rows and not differing(whole, chunks):
         return
     # Rule out chance, then rounding, which a quantizer or an argmax can blow up.
     if _is_random(experiment):
@@ -132,36 +85,50 @@ def leaks(experiment: Experiment, whole: Run, chunks: list[Run]) -> Iterator[Fin
         if not any(run.error for run in (whole, *chunks)):
             break
     if paths := differing(whole, chunks):
-        author, place = _first_difference(whole, chunks)
-        yield Finding(
-            "sample-leak",
-            author,
-            f"A sample's {trees.label(paths[0])} depends on the other samples or on its place "
-            f"among them. The first difference is in {place}.",
-            "Look there for a view or reshape where permute or transpose was meant, a wrong "
-            "batch_first, or an operation over the batch axis. If the input's batch is on "
-            "another axis, say so with dim.",
-            EVERY_WRAPPER,
+        first = next(_differences(whole, chunks, routes=True), ("", "its output"))
+        yield _leak(f"A sample's {trees.label(paths[0])}", *first)
+    elif not shows_rows and (inner := next(_differences(whole, chunks, routes=False), None)):
+        yield _leak("What is computed for a sample", *inner)
+    elif not shows_rows:
+        cause = (
+            "No output has finite values for each row, so leaks were only looked for in what "
+            "the modules pass to each other."
         )
+        yield Finding("not-checked", "", cause, "Also return a per-sample tensor, such as logits.")
+
+
+def _leak(subject: str, author: str, place: str) -> Finding:
+    return Finding(
+        "sample-leak",
+        author,
+        f"{subject} depends on the other samples or on its place among them. "
+        f"The first difference is in {place}.",
+        "Look there for a view or reshape where permute or transpose was meant, a wrong "
+        "batch_first, or an operation over the batch axis. If the input's batch is on "
+        "another axis, say so with dim.",
+        EVERY_WRAPPER,
+    )
 
 
 def _is_random(experiment: Experiment) -> bool:
     first, *others = (trees.tensors(experiment.run_whole(seed).output) for seed in range(3))
     return any(
-        a.shape != b.shape or _differ(a[None], [b[None]], 0)
+        a.shape != b.shape or differ(a[None], [b[None]], 0)
         for other in others
         for a, b in zip(first, other, strict=False)
     )
 
 
-def _first_difference(whole: Run, chunks: Sequence[Run]) -> tuple[str, str]:
+def _differences(whole: Run, chunks: Sequence[Run], routes: bool) -> Iterator[tuple[str, str]]:
+    """The modules and places at which the runs differ. Taking another route may count too."""
     rows = [len(run.rows) for run in chunks]
     for event, *others in zip(whole.events, *(run.events for run in chunks), strict=False):
         if any(other[:2] != event[:2] for other in others):
-            return event.author, f"the path it takes to {event.place}"
+            if routes:
+                yield event.author, f"the path it takes to {event.place}"
+            return
         for tensor, *parts in zip(event.tensors, *(e.tensors for e in others), strict=False):
             if all(part.dim() == tensor.dim() for part in parts):
-                axes = _row_axes(tensor, parts, rows)
-                if len(axes) == 1 and _differ(tensor, parts, axes[0]):
-                    return event.author, event.place
-    return "", "its output"
+                axes = row_axes(tensor, parts, rows)
+                if len(axes) == 1 and differ(tensor, parts, axes[0]):
+                    yield event.author, event.place

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qatsync.parallel.data_parallel import trees
@@ -42,6 +43,7 @@ class Axes:
         self.dim, self._warn = dim, warn
         self._proven: dict[Any, tuple[int | None, bool]] = {}
         self._assumed: dict[Any, tuple[int, int | None]] = {}
+        self._counting: dict[Any, bool] = {}
         self.ragged: dict[Any, int] = {}  # axes whose size depends on the data
 
     def find(
@@ -74,6 +76,17 @@ class Axes:
             return self._guess(key, path, values[0], exact, size)
         self._assumed[key] = size, exact[0]
         return exact[0]
+
+    def counts_rows(self, path: Path, value: Tensor, evidence: Evidence) -> bool:
+        """Whether a value that all replicas agree on is another for another number of rows."""
+        key = evidence.context, path
+        if key not in self._counting:
+            _, other = evidence.resized(path)
+            alike = isinstance(other, Tensor) and other.shape == value.shape
+            self._counting[key] = alike and not torch.allclose(
+                other.to_dense().to(value), value.to_dense(), rtol=1e-5, atol=0, equal_nan=True
+            )
+        return self._counting[key]
 
     def _obvious(self, values: Sequence[Any], exact: list[int], size: int, e: Evidence) -> bool:
         """Whether only the usual axis has the chunk's size, and nothing else explains that."""

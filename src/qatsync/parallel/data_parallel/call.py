@@ -78,7 +78,13 @@ class Call:
 
     def part(self, layout: Layout, share: Share) -> tuple[list[Any], dict[str, Any]]:
         """One replica's positional and keyword arguments."""
-        items = [(k, cut(v, layout.axes, share, (k,))) for k, v in self._named.items()]
+        return self.unbind(self.named_part(layout, share))
+
+    def named_part(self, layout: Layout, share: Share) -> dict[str, Any]:
+        return {k: cut(v, layout.axes, share, (k,)) for k, v in self._named.items()}
+
+    def unbind(self, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        items = list(named.items())
         return [value for _, value in items[: self._positional]], dict(items[self._positional :])
 
     def trial_rows(self, layout: Layout, size: int | None = None, avoid: int = 0) -> list[int]:

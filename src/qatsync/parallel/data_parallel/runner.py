@@ -20,7 +20,7 @@ from qatsync.parallel.data_parallel.layouts import Layouts
 from qatsync.parallel.data_parallel.meeting import Meeting
 from qatsync.parallel.data_parallel.replicas import Replicas
 from qatsync.parallel.data_parallel.seat import Seat
-from qatsync.parallel.data_parallel.shared import SharedObjects
+from qatsync.parallel.data_parallel.shared import Arguments, SharedObjects
 from qatsync.parallel.data_parallel.split import Layout, shares
 from qatsync.parallel.data_parallel.threads import Workers
 from qatsync.parallel.data_parallel.trees import AUTO
@@ -124,7 +124,9 @@ class Runner:
         thorough = self._calls[call.training].bit_count() == 1
         visits = self._visits(layout)
         shared = SharedObjects(self.replicas, visits) if thorough else None
-        outputs = self._apply(call, layout, visits)
+        parts = [call.named_part(layout, visit.share) for visit in visits]
+        arguments = Arguments(parts) if thorough else None
+        outputs = self._apply(list(map(call.unbind, parts)), layout, visits)
 
         def original(value: Any) -> Any:
             return next((v.original(value) for v in visits if v.lent(value)), value)
@@ -145,8 +147,9 @@ class Runner:
             result = gather.merge(outputs, self.out_dims, (OUTPUT,))
         except Unmergeable as error:
             raise ValueError(f"{error}. Say how to merge it with out_dims.") from None
-        if shared is not None:
+        if shared is not None and arguments is not None:
             shared.report(self.warn)
+            arguments.report(outputs, self.warn)
         writes.store()
         self.per_sample.update(state.joined)
         return result
@@ -160,14 +163,14 @@ class Runner:
             visits.append(visit)
         return visits
 
-    def _apply(self, call: Call, layout: Layout, visits: list[Visit]) -> list[Any]:
+    def _apply(self, parts: list[Any], layout: Layout, visits: list[Visit]) -> list[Any]:
         devices = self.devices[: len(visits)]
         meeting, grad = Meeting(devices), torch.is_grad_enabled()
         jobs: list[Callable[[], Any]] = []
         for index, visit in enumerate(visits):
             seat = Seat(meeting, index, len(visit.share.rows), grad, visit.name_of, self.warn)
             mode = WholeBatch(seat if self.sync else None)
-            jobs.append(partial(mode.call, visit.replica.root, *call.part(layout, visit.share)))
+            jobs.append(partial(mode.call, visit.replica.root, *parts[index]))
         try:
             return self.workers.run(jobs, devices, meeting)
         except BaseException as error:

@@ -1,6 +1,7 @@
 """Writes that cannot be merged because they go round the replicas: noticing them, at least."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -27,9 +28,8 @@ class SharedObjects:
         ]
 
     def report(self, warn: Callable[[str, str], None]) -> None:
-        for (name, value), (tensors, versions) in zip(self._objects, self._held, strict=True):
-            now, now_versions = _held(value)
-            if list(map(id, now)) != list(map(id, tensors)) or now_versions != versions:
+        for (name, value), held in zip(self._objects, self._held, strict=True):
+            if _changed(value, held):
                 warn(
                     name,
                     f"forward writes tensors into {name}, a {type(value).__name__} that all "
@@ -44,6 +44,35 @@ class SharedObjects:
                     f"forward changes {loan.name} through .data, which is not merged without a "
                     f'rule. Give one with merge={{"{loan.name}": ...}}.',
                 )
+
+
+class Arguments:
+    """Taken before a call: the tensors in each replica's arguments, which are mostly copies."""
+
+    def __init__(self, parts: Sequence[dict[str, Any]]) -> None:
+        self._parts = parts
+        self._held = [{name: _held(value) for name, value in part.items()} for part in parts]
+
+    def report(self, outputs: Sequence[Any], warn: Callable[[str, str], None]) -> None:
+        for part, held, output in zip(self._parts, self._held, outputs, strict=True):
+            for name, value in part.items():
+                if _changed(value, held[name]) and not self._handed_back(name, value, output):
+                    warn(
+                        f"argument {name}",
+                        f"forward changes its argument {name}, and the caller's gets the changes "
+                        "of single chunks or none. If you read it afterwards, return the new "
+                        "values instead.",
+                    )
+
+    def _handed_back(self, name: str, value: Any, output: Any) -> bool:
+        """A replica's own structure is merged with the output, as in ``return batch``."""
+        own = not isinstance(value, Tensor) and sum(p[name] is value for p in self._parts) == 1
+        return own and any(value is v for v in (output, *(trees.children(output) or {}).values()))
+
+
+def _changed(value: object, before: tuple[list[Tensor], list[int]]) -> bool:
+    tensors, versions = _held(value)
+    return list(map(id, tensors)) != list(map(id, before[0])) or versions != before[1]
 
 
 def _held(value: object) -> tuple[list[Tensor], list[int]]:

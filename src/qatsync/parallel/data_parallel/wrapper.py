@@ -53,6 +53,8 @@ class DataParallel(nn.Module, Generic[T]):
         super().__init__()
         if not isinstance(module, nn.Module):
             raise TypeError(f"DataParallel wraps an nn.Module, not a {type(module).__name__}")
+        if type(dim) is not int:
+            raise TypeError(f"dim is an axis, not {dim!r}")
         validate(in_dims, (None, AUTO, SAMPLES), "in_dims")
         validate(out_dims, (None, AUTO, *REDUCTIONS), "out_dims")
         if merge is not None and not isinstance(merge, Mapping):

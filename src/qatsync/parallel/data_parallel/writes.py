@@ -91,8 +91,12 @@ class Writes:
         merged = gather.merge(values, rule, (name,))
         # Replicas that each added their own row count to a number agree, and are all wrong.
         counted = {type(given), type(merged)} <= {int, float} and merged != given
-        if rule == AUTO and counted and name not in gather.joined:
-            raise Unmergeable("its change may depend on the rows")
+        if rule == AUTO and name not in gather.joined:
+            if counted:
+                raise Unmergeable("its change may depend on the rows")
+            changed = isinstance(given, Tensor) and isinstance(merged, Tensor)
+            if changed and gather.axes.counts_rows((name,), merged, gather.evidence):
+                raise Unmergeable("its value depends on the number of rows")
         return merged
 
     def _lent(self, loans: Sequence[Loan]) -> None:
