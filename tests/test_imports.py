@@ -18,7 +18,7 @@ try:
 except ModuleNotFoundError as error:
     print(error)
 from qatsync.cli import main
-print(main(["train"]))
+print(main(["train", "--nproc", "1"]))
 """
 
 

@@ -3,8 +3,11 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import qatsync
+from qatsync.quant import compiled_silu
+from tests.models import step
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 
@@ -46,3 +49,23 @@ def test_a_commit_between_forward_and_backward_changes_no_gradient(device):
     loss = model(x.requires_grad_()).sum()
     model.qatsync_ranges.mul_(0.1)
     assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_graph_runs_the_kernel(device, in_place):
+    torch.compiler.reset()
+    model, x = block(device, torch.float32, in_place)
+    twin, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(twin, backend=counter, fullgraph=True)
+    for factor in (1, 2, 3):
+        assert step(compiled, factor * x) == pytest.approx(step(model, factor * x), rel=1e-4)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
+    (graph,) = counter.graphs
+    assert "qatsync.silu" in graph.code
+
+
+def test_the_op_keeps_its_promises_to_the_compiler(device):
+    spans = torch.tensor([[0.0, 1.0], [-0.3, 2.0]], device=device)
+    x = torch.randn(2, 6, 3, 4, device=device).to(memory_format=torch.channels_last)
+    for given in (x, x[:, ::2]):
+        torch.library.opcheck(compiled_silu.silu, (given.detach().requires_grad_(), spans, 0, 255))

@@ -162,3 +162,12 @@ def test_large_tensors_are_observed_in_parts():
     x[1, 2, 3, 4] = 9
     model = qatsync.prepare(nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU()).double(), x)
     assert train_both(model, [x, 2 * x]) == 1
+
+
+@pytest.mark.parametrize(
+    "target", ["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.slow)]
+)
+def test_inductor(target):
+    model = qatsync.prepare(Residual().double(), images()[0], target=target)
+    qatsync.freeze(model, ranges=False)
+    assert train_both(model, images(), backend="inductor") == 1

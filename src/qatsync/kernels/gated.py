@@ -79,11 +79,17 @@ def _backward(
     tl.store(out_ptr + element, tl.where(passes, grad * slope, 0.0), element < size)
 
 
-def _run(x: Tensor, y: Tensor, copy: Tensor | None, spans: Tensor | None, sites: Sites) -> None:
+def forward(x: Tensor, y: Tensor, copy: Tensor | None, spans: Tensor | None, sites: Sites) -> None:
     size = x.numel()
     launch(
         _forward, -(-size // _BLOCK), (x, y, copy, spans, *sites[:4], size), (*sites[4:], _BLOCK)
     )
+
+
+def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: tuple[int, int]) -> Tensor:
+    (grad, out), size = in_order(grad, x.stride()), x.numel()
+    launch(_backward, -(-size // _BLOCK), (grad, out, x, spans, size), (*grid, _BLOCK))
+    return out
 
 
 class _Gated(torch.autograd.Function):
@@ -91,7 +97,7 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, sites: Sites, in_place: bool) -> Tensor:
         new, spans = torch.empty_like(x), sites[0].new_empty(4)
         y, kept = (x, new) if in_place else (new, x)
-        _run(x, y, new if in_place else None, spans, sites)
+        forward(x, y, new if in_place else None, spans, sites)
         if in_place:
             ctx.mark_dirty(x)
         ctx.save_for_backward(kept, spans)
@@ -102,9 +108,7 @@ class _Gated(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, spans = ctx.saved_tensors
-        (grad, out), size = in_order(grad, x.stride()), x.numel()
-        launch(_backward, -(-size // _BLOCK), (grad, out, x, spans, size), (*ctx.grid, _BLOCK))
-        return out, None, None
+        return backward(grad, x, spans, ctx.grid), None, None
 
 
 def silu(x: Tensor, sites: Sites, in_place: bool) -> Tensor:
@@ -112,7 +116,7 @@ def silu(x: Tensor, sites: Sites, in_place: bool) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         return _Gated.apply(x, sites, in_place)
     y = x if in_place else torch.empty_like(x)
-    _run(x, y, None, None, sites)
+    forward(x, y, None, None, sites)
     if in_place:
         torch.autograd.graph.increment_version(x)
     return y

@@ -11,6 +11,10 @@ def is_dense(x: Tensor) -> bool:
     return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
 
 
+def dense(x: Tensor) -> Tensor:
+    return x if is_dense(x) else x.clone()
+
+
 def in_order(grad: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """A gradient in the memory order of its forward's input, and room for the result."""
     out = grad.new_empty_strided(grad.shape, strides)

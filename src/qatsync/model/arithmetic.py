@@ -50,13 +50,19 @@ class Arithmetic:
             frame.compiled,
         )
 
+    def note_float_input(self, frame: "Frame", step: Step, maker: str) -> None:
+        """Called when the op ``maker`` has come between a layer and its input's quantizer."""
+        warn_once(f"{frame.state.plan.token}{step.name} input", about_float_input(step, maker))
+
     def fused_silu(self, frame: "Frame", step: Step, x: Tensor, in_place: bool) -> Tensor | None:
         """A shortcut for the gate and the output of a SiLU, which only training itself takes."""
         gate, output = step.gate, step.output
         if type(self) is not Arithmetic or gate is None or output is None or gate.grid.learned:
             return None
         ranges, rows = frame.root.qatsync_ranges, (gate.row, output.row)
-        return fake.fused_silu(x, ranges, _pending(frame), rows, gate.grid, in_place)
+        return fake.fused_silu(
+            x, ranges, _pending(frame), rows, gate.grid, in_place, frame.compiled
+        )
 
     def parameters(
         self, frame: "Frame", step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
@@ -64,6 +70,13 @@ class Arithmetic:
         """The weight and bias to compute with. A recurrent op asks once for each of its weights."""
         assert step.weight is not None
         return fake.layer_parameters(weight, bias, step.weight, norm, clip_of(frame, step, weight))
+
+
+def about_float_input(step: Step, maker: str) -> str:
+    return (
+        f"{step.name} gets its input in float, from a '{maker}' that prepare did not see there. "
+        "Prepare the model with an input that takes this path in more_examples=."
+    )
 
 
 def _pending(frame: "Frame") -> Tensor | None:

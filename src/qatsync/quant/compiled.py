@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qatsync._torch_private import run_while_tracing
+from qatsync.quant import compiled_silu
 from qatsync.quant.formats import Grid
 from qatsync.quant.reference import memory_order, steps_over
 
@@ -23,6 +24,7 @@ _SMALLEST_PART = 512
 class CompiledSites:
     def __init__(self) -> None:
         self.by_parts: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
+        self.pairs: dict[int, Tensor] = {}  # what the SiLU kernel saw, by the gate's row
         self.tables: dict[tuple[int, int], list[Tensor]] = {}
 
     def steps(self, ranges: Tensor, row: int, grid: Grid) -> list[Tensor]:
@@ -45,11 +47,25 @@ class CompiledSites:
             low, high = torch.maximum(low, rows[row][0]), torch.maximum(high, rows[row][1])
         rows[row] = low, high
 
+    def silu(self, x: Tensor, ranges: Tensor, observes: bool, row: int, grid: Grid) -> Tensor:
+        """``row`` is the gate's, and the product has the next."""
+        y, seen = compiled_silu.silu(x, ranges[row : row + 2], grid.qmin, grid.qmax)
+        if observes:
+            self.pairs[row] = torch.maximum(self.pairs[row], seen) if row in self.pairs else seen
+        return y
+
     def record(self, pending: Tensor) -> None:
         for parts, rows in self.by_parts.items():
             sides = torch.cat([side.to(pending) for pair in rows.values() for side in pair])
-            index = torch.tensor(list(rows), device=pending.device)
-            pending[index] = torch.maximum(pending[index], sides.view(-1, 2, parts).amax(2))
+            _raise_rows(pending, list(rows), sides.view(-1, 2, parts).amax(2))
+        if self.pairs:
+            both = [row + offset for row in self.pairs for offset in (0, 1)]
+            _raise_rows(pending, both, torch.cat(list(self.pairs.values())).detach())
+
+
+def _raise_rows(pending: Tensor, rows: list[int], seen: Tensor) -> None:
+    index = torch.tensor(rows, device=pending.device)
+    pending[index] = torch.maximum(pending[index], seen)
 
 
 def _parts(rows: int, width: int) -> int:

@@ -24,9 +24,12 @@ def _kernel(name: str) -> ModuleType:
 
 
 def _kernels_take(x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and _suits_kernels(x)
+
+
+def _suits_kernels(x: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
-        and (x.is_cuda if _KERNEL_DEVICE == "cuda" else x.device.type == _KERNEL_DEVICE)
+        (x.is_cuda if _KERNEL_DEVICE == "cuda" else x.device.type == _KERNEL_DEVICE)
         and _HAS_TRITON
         and x.dtype in _KERNEL_DTYPES
         and type(x) in (Tensor, nn.Parameter)
@@ -88,9 +91,17 @@ def fused_silu(
     rows: tuple[int, int],
     grid: Grid,
     in_place: bool,
+    compiled: CompiledSites | None,
 ) -> Tensor | None:
     """``x * sigmoid(x)`` with the gate and the product quantized, if one kernel can do it all."""
-    if not (_kernels_take(x) and _fits(ranges, x) and _kernel("layout").is_dense(x)):
+    if not (_suits_kernels(x) and ranges.dtype == torch.float32 and ranges.device == x.device):
+        return None
+    if torch.compiler.is_compiling():
+        if compiled is None or rows[1] != rows[0] + 1:
+            return None
+        y = compiled.silu(x.clone() if in_place else x, ranges, pending is not None, rows[0], grid)
+        return x.copy_(y) if in_place else y
+    if not _kernel("layout").is_dense(x):
         return None
     return _kernel("gated").silu(x, (ranges, pending, *rows, grid.qmin, grid.qmax), in_place)
 
