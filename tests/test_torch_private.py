@@ -255,6 +255,42 @@ def test_unlisted_gloo_group_and_its_timeout():
         dist.destroy_process_group()
 
 
+def test_only_sync_batch_norm_calls_its_check():
+    seen = []
+    for norm in (torch.nn.SyncBatchNorm(2), torch.nn.BatchNorm1d(2)):
+        setattr(norm, private.SYNC_NORM_CHECK, lambda _, norm=norm: seen.append(type(norm)))
+        norm(torch.randn(3, 2))
+    assert seen == [torch.nn.SyncBatchNorm]
+
+
+def test_a_dispatch_mode_can_be_set_aside():
+    seen, x = [], torch.ones(1)
+
+    class Noting(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Noting():
+        with private.without_top_dispatch_mode():
+            x.sin()
+        x.cos()
+    assert seen == [torch.ops.aten.cos.default]
+
+
+def test_no_torch_function():
+    with torch.device("meta"), private.no_torch_function():
+        assert torch.ones(1).is_cpu
+
+
+def test_register_tree():
+    class Box(list):
+        pass
+
+    private.register_tree(Box, lambda box: (list(box), None), lambda items, _: Box(items))
+    assert private.tree_leaves(Box([1, 2])) == [1, 2]
+
+
 def test_join_shadows():
     dist = torch.distributed
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._higher_order_ops.wrap
+import torch.utils._python_dispatch
 import torch.utils._pytree
 import torch.utils.checkpoint
 
@@ -27,9 +28,16 @@ push_mode = torch._C._push_on_torch_function_stack
 
 tree_leaves = torch.utils._pytree.tree_leaves
 tree_map = torch.utils._pytree.tree_map
+register_tree = torch.utils._pytree.register_pytree_node
+
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+without_top_dispatch_mode = torch.utils._python_dispatch._pop_mode_temporarily
+no_torch_function = torch._C.DisableTorchFunction
 
 subclass_of = torch.Tensor._make_subclass
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+# A method that only SyncBatchNorm.forward calls, before it looks at the module's mode.
+SYNC_NORM_CHECK = "_check_non_zero_input_channels"
 
 # The code that calls a module's hooks, and the file that holds activation checkpointing.
 HOOK_CALLER = next(

@@ -50,6 +50,28 @@ def test_a_branch_that_no_example_took_is_kept(ship):
     assert_same(file, model, -x)
 
 
+def test_a_float_input_on_a_branch_that_no_example_took_is_reported(ship):
+    def forward(net, x):
+        y = net.a(x).relu()
+        return net.b(y if x.sum() > 0 else y.cos())
+
+    ship(_net(forward), X, warns=["b:linear gets its input in float, from a 'cos'"])
+
+
+def test_the_parts_before_what_is_refused_can_be_exported(ship, path):
+    model = _net(lambda net, x: _numpy(net, net.b(x)))
+    with pytest.raises(ValueError, match="numpy"):
+        qatsync.export(model, X, path)
+    parts = Net(lambda net, x: net.model.b(x), model=model)
+    assert_same(ship(parts, X), parts, X)
+    assert kernels(path)["QGemm"] == 1
+
+
+def test_an_op_without_an_onnx_form_is_refused_with_advice(path):
+    with pytest.raises(ValueError, match=r"digamma.*plain torch ops in its place"):
+        qatsync.export(_net(lambda net, x: net.a(x).digamma()), X, path)
+
+
 def test_checks_and_flags_make_no_branches(ship, path):
     def forward(net, x):
         if x.isnan().any():
@@ -117,7 +139,22 @@ def _parity(net, x):
     return net.a(x) * (2 if x.shape[0] % 2 else 1)
 
 
-@pytest.mark.parametrize(("forward", "size"), [(_threshold, 21), (_parity, 4)])
+def _exact(net, x):
+    return net.a(x) * (2 if x.shape[0] == 8 else 1)
+
+
+def _multiple(net, x):
+    return net.a(x) * (1 if x.shape[0] % 16 else 2)
+
+
+def _elements(net, x):
+    return net.a(x) * (2 if x.numel() == 48 else 1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "size"),
+    [(_threshold, 21), (_parity, 4), (_exact, 8), (_multiple, 16), (_elements, 12)],
+)
 def test_a_branch_on_a_size_fixes_that_size(forward, size, ship):
     model = _net(forward)
     file = ship(model, X, warns=[f"axis 0 of input_0 has size {size}, the file disagrees"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 import qatsync
+from qatsync._torch_private import tree_leaves, tree_map
 from tests import models
 from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, call
 
@@ -158,3 +160,11 @@ def test_bad_options(options, error, message, path):
     with pytest.raises(error, match=message):
         qatsync.export(calibrated(nn.Linear(4, 2), x), x, path, **options)
     assert not list(path.parent.iterdir())
+
+
+def test_a_record_is_a_container_to_torch(ship):
+    x = torch.randn(3, 4)
+    model = Net(lambda net, x: OrderedDict(out=net.a(x), aux=x + 1), a=nn.Linear(4, 2))
+    output = ship(calibrated(model, x), x)(x)
+    assert [leaf.shape for leaf in tree_leaves(output)] == [(3, 2), (3, 4)]
+    assert torch.equal(tree_map(torch.neg, output).aux, -output.aux)

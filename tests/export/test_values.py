@@ -94,7 +94,7 @@ def test_a_dead_tensor_stays_in_float_with_a_warning(ship):
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
     nn.init.constant_(model[0].bias, -100)
     x = torch.randn(5, 4)
-    file = ship(calibrated(model, x), x, warns=["1:relu.out saw no data or only zeros"])
+    file = ship(calibrated(model, x), x, warns=["1:relu.out saw only zeros"])
     assert_same(file, model, x)
     assert file(x[:0]).shape == (0, 2)
 

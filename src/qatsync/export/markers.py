@@ -9,7 +9,7 @@ import torch
 from onnxscript import opset21
 from torch import Tensor
 
-from qatsync.model.arithmetic import Arithmetic, clip_of
+from qatsync.model.arithmetic import Arithmetic, about_float_input, clip_of
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Site, Step
 from qatsync.model.state import Root
@@ -47,7 +47,8 @@ class Marks:
 
     def __init__(self) -> None:
         self.items: list[Any] = []
-        self.without_range: dict[str, None] = {}
+        self.without_range: dict[str, bool] = {}  # whether each has seen data, all of it zeros
+        self.float_inputs: dict[str, str] = {}
         self.uncalibrated = False
         self._indices: dict[Any, int] = {}
 
@@ -57,17 +58,21 @@ class Marks:
         return max(names, key=list(TARGETS).index, default="onnxruntime")
 
     def notes(self) -> list[str]:
-        notes = []
+        notes = list(self.float_inputs.values())
         if self.uncalibrated:
             notes.append(
                 "the model was neither calibrated nor trained, so the file has the ranges of "
                 "prepare's example. Run some batches inside `with qatsync.calibrate(model):` first."
             )
-        if names := list(self.without_range):
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        if names := [name for name, has_data in self.without_range.items() if not has_data]:
             notes.append(
-                f"{', '.join(names[:3])}{more} saw no data or only zeros, so the file has float "
-                "there, as training does. Calibrate with inputs that reach every branch."
+                f"{_some(names)} saw no data, so the file has float there, as training does. "
+                "Calibrate with inputs that reach every branch."
+            )
+        if names := [name for name, has_data in self.without_range.items() if has_data]:
+            notes.append(
+                f"{_some(names)} saw only zeros, so the file has float there, as training does. "
+                "That costs only speed, and is to be expected of a dead ReLU or a zero query."
             )
         return notes
 
@@ -76,6 +81,10 @@ class Marks:
             self._indices[mark] = len(self.items)
             self.items.append(mark)
         return self._indices[mark]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 # torch.onnx.ops.symbolic would lose the strides, which a later view may rely on.
@@ -104,6 +113,7 @@ class Marking(Arithmetic):
         self.marks, self.target = marks, plan.target
         marks.uncalibrated |= bool(plan.sites) and not root.qatsync_updates.any()
         # Read now, since buffers have no values while tracing.
+        self._updates = root.qatsync_updates.tolist()
         self._clips = root.qatsync_clips.tolist() if plan.clips else []
         self._scales = [
             [x.item() for x in reference.scale_and_zero_point(span, site.grid)]
@@ -125,9 +135,12 @@ class Marking(Arithmetic):
             mark = ActivationMark(site.name, self.target, site.grid, scale, int(zero_point), clamp)
             y = _mark_activation(x.float(), self.marks.index(mark)).to(x.dtype)
         else:
-            self.marks.without_range[site.name] = None
+            self.marks.without_range[site.name] = self._updates[site.row] > 0
             y = x if clamp is None else fake.clamped(x, clamp)
         return x.copy_(y) if in_place and y is not x else y
+
+    def note_float_input(self, frame: Frame, step: Step, maker: str) -> None:
+        self.marks.float_inputs[step.name] = about_float_input(step, maker)
 
     def parameters(
         self, frame: Frame, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None

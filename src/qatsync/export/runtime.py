@@ -23,8 +23,7 @@ class Exported:
         if not path.is_file():
             raise FileNotFoundError(f"there is no file at {path}")
         try:
-            stored = _metadata(path).get(METADATA_KEY)
-            interface = Interface.from_json(stored) if stored else None
+            interface = _stored_interface(path)
             options = session_options(interface.target if interface else "onnxruntime")
             self.session = onnxruntime.InferenceSession(
                 path, options, providers or ["CPUExecutionProvider"]
@@ -55,9 +54,15 @@ class Exported:
         return [torch.from_numpy(output) for output in self.session.run(None, feed)]
 
 
-def _metadata(path: Path) -> dict[str, str]:
+def _stored_interface(path: Path) -> Interface | None:
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    return {entry.key: entry.value for entry in model.metadata_props}
+    stored = {entry.key: entry.value for entry in model.metadata_props}.get(METADATA_KEY)
+    return Interface.from_json(stored) if stored else None
+
+
+def target_of(path: Path) -> str:
+    interface = _stored_interface(path)
+    return interface.target if interface else "onnxruntime"
 
 
 def session_options(target: str) -> onnxruntime.SessionOptions:

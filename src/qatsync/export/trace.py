@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from qatsync.export import branches, markers, merging, sources, tidy, trees
+from qatsync.export import branches, guards, markers, merging, sources, tidy, trees
 from qatsync.export.branches import ControlFlowError, Deciding, Recording
 from qatsync.export.call import Call, flat
 from qatsync.export.markers import Marking, Marks
@@ -21,6 +21,10 @@ from qatsync.model.preserve import untouched
 from qatsync.model.state import computing_with, roots
 
 OPSET = 21  # the first with int4, 16-bit activations and groups
+_NO_ONNX_FORM = (
+    ". That op has no ONNX form, so build the model with plain torch ops in its place, before "
+    'prepare. For the experts of a transformers model, that is experts_implementation="batched_mm".'
+)
 
 
 class Trace(NamedTuple):
@@ -53,10 +57,8 @@ class _Tracer:
 
     def follow(self, deciding: Deciding) -> ir.Model:
         program = self._program(deciding)
-        for symbol, sizes in program.range_constraints.items():
-            ends = (sizes.lower - 1, sizes.upper + 1)
-            found = {int(end) for end in ends if end.is_Integer}
-            self.beyond.setdefault(str(symbol), set()).update(found)
+        for symbol, size in guards.unproven_sizes(program):
+            self.beyond.setdefault(symbol, set()).add(size)
         onnx = torch.onnx.export(
             program,
             dynamo=True,
@@ -107,6 +109,8 @@ def _explained(error: BaseException) -> ValueError:
     while error.__cause__ is not None:
         error = error.__cause__
     reason = str(error).strip().partition("\n")[0]
+    if reason.startswith("No ONNX function found"):
+        reason += _NO_ONNX_FORM
     return ValueError(f"cannot export {line or 'the model'}: {type(error).__name__}: {reason}")
 
 

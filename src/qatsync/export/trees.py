@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from qatsync._torch_private import register_tree
+
 Plain = bool | int | float | str | None
 Number = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
 
@@ -115,3 +117,10 @@ class Record(dict[Any, Any]):
         if isinstance(key, int):
             return list(self.values())[key]
         raise KeyError(key)
+
+
+register_tree(
+    Record,
+    lambda record: (list(record.values()), list(record)),
+    lambda values, keys: Record(zip(keys, values, strict=True)),
+)

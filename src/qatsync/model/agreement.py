@@ -133,6 +133,7 @@ def _merge_ranges(root: Root, workers: Workers) -> None:
     widest = workers.max_(torch.where(counts[:, None], table * signs, ranges.NOTHING))
     table.copy_(torch.where(widest > ranges.NOTHING, widest * signs, 0))
     updates.copy_(most)
+    root._qatsync_provisional = not most.any()
 
 
 def state_buffers(root: Root, which: Callable[[nn.Module], bool] = lambda _: True) -> list[Tensor]:

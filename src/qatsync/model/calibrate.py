@@ -85,6 +85,7 @@ def calibrate(
         root.qatsync_updates.masked_fill_(seen, 0)
         ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
         root._qatsync_pending.fill_(ranges.NOTHING)
+        root._qatsync_provisional = False
 
 
 @contextmanager

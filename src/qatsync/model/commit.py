@@ -45,7 +45,9 @@ def _commit(root: Root, overflowed: Tensor | None = None) -> None:
         return
     follow_ranges(root)
     pending, nudges = _from_all_workers(root)
-    if nudges is not None:
+    if state.arithmetic is None:  # only the optimizer's momentum has moved them
+        _drop_nudges(root)
+    elif nudges is not None:
         _take_nudges(root, nudges)
     if not state.plan.sites:
         return
@@ -54,6 +56,8 @@ def _commit(root: Root, overflowed: Tensor | None = None) -> None:
         seen &= overflowed.to(seen.device) == 0
     ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
     root._qatsync_pending.masked_fill_(seen[:, None], ranges.NOTHING)
+    if root._qatsync_provisional and state.arithmetic is not None and _is_training(root):
+        root._qatsync_provisional = False
 
 
 def _from_all_workers(root: Root) -> tuple[Tensor, Tensor | None]:
@@ -143,6 +147,18 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
             _commit(root, getattr(optimizer, "found_inf", None))
         else:
             _drop_nudges(root)
+            _check_has_ranges(root)
+
+
+def _check_has_ranges(root: Root) -> None:
+    state = root._qatsync
+    if root._qatsync_provisional and state.plan.sites and state.arithmetic is not None:
+        warn_once(
+            f"{state.plan.token} provisional",
+            "this model is being trained in eval mode, where ranges do not move, and was never "
+            "calibrated, so it keeps the ranges of prepare's example. Call model.train(), or first "
+            "run some batches inside `with qatsync.calibrate(model):`.",
+        )
 
 
 def _is_training(root: Root) -> bool:

@@ -39,6 +39,7 @@ class DataFlow:
     def __init__(self, model: nn.Module) -> None:
         self.graph = Graph()
         self._held = WeakIdKeyDictionary()
+        self._reshaped = WeakIdKeyDictionary()  # since the last op of the table
         self._first_readers: dict[str, str] = {}
         for tensor in own_tensors(model):
             self._hold(tensor, _Value(constant_of=frozenset()))
@@ -89,6 +90,8 @@ class DataFlow:
             inputs and result is inputs[0] and tensor_version(result) == versions[0]
         ):
             return result
+        if inputs and (ops.can_fold_batch(func) or inputs[0] in self._reshaped):
+            self._reshaped[outputs[0]] = True
         if inputs and ops.only_moves_values(func, kwargs):
             source = values[0]
             if source.producer is not None and not in_hook:
@@ -134,6 +137,8 @@ class DataFlow:
             if value.producer is not None:
                 self.graph.nodes[value.producer].users.add(Use(key, position))
         node.plain = _is_plain(op, args, values[0])
+        if op.role == "norm" and args[5]:
+            node.per_sample = inputs[0].shape[0] == 1 and inputs[0] in self._reshaped
         others = tensors_in((ops.with_activations(op, args, [None] * len(inputs)), kwargs))
         self.kept(others)
         operands = [*values, *map(self._value, others)]

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from qatsync import _torch_private as private
 from qatsync.model import agreement, join
 from qatsync.model.plan import Plan
 from qatsync.model.state import Root, is_root
+from qatsync.model.sync_norm import is_stock
 
 
 @functools.cache
@@ -49,17 +49,13 @@ def _adopt(ddp: DistributedDataParallel, inner: nn.Module) -> None:
     for root in found:
         agreement.meet(root)
     # These stay equal by themselves. DDP's broadcast of them would cost a collective in every
-    # forward, and hang a worker that evaluates alone.
-    synced = {id(buffer) for root in found for buffer in agreement.state_buffers(root, _is_stock)}
+    # forward, and hang a worker that evaluates alone. A forward of someone else's may move the
+    # statistics in a way that is not synced.
+    synced = {id(buffer) for root in found for buffer in agreement.state_buffers(root, is_stock)}
     buffers = inner.named_buffers(remove_duplicate=False)
     ddp.parameters_to_ignore.update(name for name, buffer in buffers if id(buffer) in synced)
     if found:
         join.cover(ddp, found)
-
-
-def _is_stock(norm: nn.Module) -> bool:
-    """A forward of someone else's may move the statistics in a way that is not synced."""
-    return type(norm).forward in (private.BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
 def _is_trained_by(root: Root, ranks: list[int]) -> bool:

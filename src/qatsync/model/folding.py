@@ -6,6 +6,7 @@ reader gets the unfolded result. In eager mode a stand-in tensor does that. Unde
 layer is traced both ways, and the one that nothing reads is dropped.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -102,12 +103,31 @@ class _StandIn(Tensor):
             return dim(args[0])
         return func(*settled(args), **{key: settle(arg) for key, arg in (kwargs or {}).items()})
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        """Reached from outside Python, too late for the layer to run with gradients."""
+        found = next(x for x in private.tree_leaves((args, kwargs)) if type(x) is _StandIn)
+        message = (
+            f"qatsync: TorchScript or C++ code read the output of {found.layer.step.name}, which "
+            "is folded into its batch norm, on a path that prepare did not see; add an input that "
+            "takes this path to more_examples=, or pass that code a clone()"
+        )
+        warnings.warn(message, stacklevel=2)  # TorchScript drops the text of an error
+        raise RuntimeError(message)
+
 
 _UNSETTLED = (_StandIn, list, tuple)
 
 
 def dim(x: Tensor) -> int:
     return x.layer.args[0].dim() if type(x) is _StandIn else x.dim()
+
+
+def is_computed(value: Any) -> bool:
+    """Whether ``value`` is a tensor that can be looked at without running a layer."""
+    return isinstance(value, Tensor) and type(value) is not _StandIn
 
 
 def settle(value: Any) -> Any:
@@ -133,7 +153,6 @@ def defer(frame: "Frame", fold: Fold, layer: LayerCall) -> Tensor:
         output = layer.run(None)
         owner.traced_layer = output, layer
         return output
-    # Code that bypasses __torch_function__ gets an empty tensor, and fails rather than misreads.
     stand_in = private.subclass_of(_StandIn, _EMPTY, torch.is_grad_enabled())
     stand_in.layer, stand_in.version = layer, private.tensor_version(x)
     return stand_in

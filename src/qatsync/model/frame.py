@@ -10,6 +10,7 @@ from qatsync.model import checkpoints, folding, modes, ops, steps
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Placed, Scope, Step, Table
 from qatsync.model.state import Root, State
+from qatsync.model.unrounded import Unrounded
 from qatsync.quant.compiled import CompiledSites
 
 
@@ -32,6 +33,7 @@ class Frame(modes.ModuleMode):
         self.table = table
         self.parent = parent
         self.compiled: CompiledSites | None = None if parent is None else parent.compiled
+        self.unrounded: Unrounded | None = None if parent is None else parent.unrounded
         self.counts: dict[str, int] = {}
         self.sees_callers = True  # whether a hook or a checkpoint could come between it and an op
         self.checkpointed = False  # whether this forward has itself opened a checkpoint
@@ -50,7 +52,12 @@ class Frame(modes.ModuleMode):
             return checkpoints.trace(self, func, args, kwargs or {})
         if func is torch.Tensor.unflatten:
             func = torch.unflatten  # torch 2.11 cannot compile the method from inside a mode
-        return func(*args, **(kwargs or {}))
+        return self._run_other(func, args, kwargs or {})
+
+    def _run_other(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.unrounded is None or self.module.training or torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        return self.unrounded.run(func, args, kwargs)
 
     def run_only_op(self, func: Any, args: tuple[Any, ...]) -> Any:
         """The whole forward of a module that is known to call ``func`` and nothing else."""
@@ -68,16 +75,32 @@ class Frame(modes.ModuleMode):
     def _run_op(self, op: ops.Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.role == "norm":
             bound, _ = ops.bind(op, args, kwargs)
-            return steps.batch_norm(self, self._next_step(op), bound)
+            step = self._next_step(op)
+            return self._noted(op, step, bound, steps.batch_norm(self, step, bound))
         if op.in_place and steps.is_idle_batch_count(self, args[0]):
             return args[0]
         if op.kind not in self.table.ops and op.role not in ("weighted", "recurrent"):
-            return func(*args, **kwargs)
+            return self._run_other(func, args, kwargs)
         bound, rest = ops.bind(op, folding.settled(args), kwargs)
         step = self._next_step(op, bound) if ops.counts(op, bound, rest) else None
-        if step is None or self.state.arithmetic is None:
-            return func(*args, **kwargs)
-        return steps.BY_ROLE[op.role](self, step, op, func, bound, rest)
+        if step is None:
+            return self._run_other(func, args, kwargs)
+        if self.state.arithmetic is not None:
+            output = steps.BY_ROLE[op.role](self, step, op, func, bound, rest)
+            return self._noted(op, step, bound, output)
+        if step.weight is not None:
+            bound = steps.with_idle_nudges(self, op, bound)
+        return func(*bound, **rest)
+
+    def _noted(self, op: ops.Op, step: Step | None, args: list[Any], output: Any) -> Any:
+        """Follow which tensors are quantized, and speak up if a layer was wrong to rely on it."""
+        if self.unrounded is None or self.module.training or torch.compiler.is_dynamo_compiling():
+            return output
+        maker = self.unrounded.maker(args[op.data[0]])
+        if maker and step is not None and step.rounded_before and self.state.arithmetic:
+            self.state.arithmetic.note_float_input(self, step, maker)
+        self.unrounded.note(output, op.kind if step is None or step.output is None else None)
+        return output
 
     def _next_step(self, op: ops.Op, args: list[Any] | None = None) -> Step | None:
         if self.sees_callers and self.look_around():

@@ -46,6 +46,7 @@ class Node:
     why_float: str = ""  # why it has none, for a product
     macs: int = 0
     plain: bool = True  # a norm that can be folded, or a clamp whose range holds 0
+    per_sample: bool | None = None  # see Step
     spans: dict[int | None, Span] = field(default_factory=dict)  # of inputs; None for the output
 
     def widen(self, spans: dict[int | None, Span]) -> None:
@@ -61,6 +62,7 @@ class Node:
         self.escapes |= other.escapes
         self.moved |= other.moved
         self.plain &= other.plain
+        self.per_sample = self.per_sample and other.per_sample
         if self.weight_shape is None or other.weight_shape is None:
             self.weight_shape, self.why_float = None, self.why_float or other.why_float
         else:  # branches may bring different weights, and groups have to divide them all

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from qatsync import _torch_private as private
-from qatsync.model import leaves, modes
+from qatsync.model import leaves, modes, sync_norm
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Placed
 from qatsync.model.state import Root, follow_ranges
+from qatsync.model.unrounded import Unrounded
 from qatsync.quant.compiled import CompiledSites
 
 
@@ -73,13 +74,14 @@ def _for_class(function: Any, method: Any) -> Any:
 
 
 def original(module: nn.Module, name: str, shadowed: Any) -> Callable[..., Any]:
-    if shadowed is not None:
-        return shadowed
-    method = getattr(type(module), name)
+    method = getattr(type(module), name) if shadowed is None else None
     # The interceptor does the syncing, where SyncBatchNorm's own would bypass it and refuse a CPU.
     if method is nn.SyncBatchNorm.forward:
-        method = private.BatchNorm.forward
-    return functools.partial(method, module)
+        return functools.partial(private.BatchNorm.forward, module)
+    bound = shadowed if method is None else functools.partial(method, module)
+    if name == "forward" and isinstance(module, nn.SyncBatchNorm):
+        return sync_norm.unsynced(module, bound)
+    return bound
 
 
 def run(
@@ -110,6 +112,8 @@ def run(
         frame.counts = dict(table.entries.get(name, {}))
     if parent is None and torch.compiler.is_compiling():
         frame.compiled = CompiledSites()
+    if parent is None and _is_evaluating(frame):
+        frame.unrounded = Unrounded()
     is_simple = parent is not None and shadowed is None and len(args) == 1 and not kw
     if not is_simple or (output := leaves.run(frame, args[0])) is None:
         output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
@@ -118,6 +122,11 @@ def run(
     if name == "forward":
         frame.check_counts()
     return output
+
+
+def _is_evaluating(frame: Frame) -> bool:
+    training = frame.root.training or frame.module.training
+    return not (training or frame.state.arithmetic is None or torch.compiler.is_dynamo_compiling())
 
 
 def train_norm(

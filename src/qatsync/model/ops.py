@@ -135,6 +135,12 @@ def only_moves_values(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     return getattr(func, "__name__", "") in _MOVER_NAMES
 
 
+def can_fold_batch(func: Callable[..., Any]) -> bool:
+    """Whether an op can move the samples of a batch to another axis than the first."""
+    names = ("__getitem__", "permute", "reshape", "transpose", "unflatten", "unsqueeze", "view")
+    return getattr(func, "__name__", "") in names
+
+
 def takes_a_part(func: Callable[..., Any]) -> bool:
     return getattr(func, "__name__", "") in _PART_NAMES
 

@@ -182,7 +182,9 @@ class Placement:
     def _step(self, key: Key) -> Step:
         node, name = self.nodes[key], self.names[key]
         inputs = tuple(self._input_site(Use(key, i)) for i in range(len(node.inputs)))
-        step = Step(name, inputs if any(inputs) else ())
+        step = Step(name, inputs if any(inputs) else (), per_sample=node.per_sample)
+        if node.op.role == "weighted" and Use(key, 0) in self._inputs and not step.inputs:
+            step = replace(step, rounded_before=True)
         if key in self._integer and node.op.role == "gated":
             low, high = (0.5 + math.tanh(end / 2) / 2 for end in node.spans.get(0, (0, 0)))
             gate_grid = self._inputs[Use(key, 0)]

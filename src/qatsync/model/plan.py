@@ -58,6 +58,9 @@ class Step:
     weight: WeightGrid | None = None
     clips: Clips | None = None
     fold: Fold | None = None
+    rounded_before: bool = False  # a layer whose input an earlier op's site has quantized
+    # For a batch norm that takes statistics in eval mode too: whether they are each sample's own.
+    per_sample: bool | None = None
 
 
 @dataclass(frozen=True)

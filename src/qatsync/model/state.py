@@ -5,6 +5,7 @@
   forwards of one step. ``_qatsync_limits`` and ``_qatsync_momenta`` are constant.
 - With learned formats, ``qatsync_clips`` is a buffer and ``qatsync_nudges`` a parameter, with an
   entry for each range and then for each clip; ``quant/learned.py`` explains them.
+- ``_qatsync_provisional`` says that no range has been committed, without asking the device.
 - ``_qatsync`` is a ``State``, which is replaced and never changed, so replicas can share it.
 """
 
@@ -80,6 +81,7 @@ def attach(root: Root, state: State, spans: list[Span]) -> None:
     root._qatsync = state
     root.register_buffer("qatsync_ranges", ranges)
     root.register_buffer("qatsync_updates", ranges.new_zeros(len(ranges), dtype=torch.int64))
+    root._qatsync_provisional = True
     root._qatsync_pending = torch.full_like(ranges, NOTHING)
     root._qatsync_limits = ranges.new_tensor([site.limits for site in plan.sites] or [UNBOUNDED])
     momenta = [[0.0 if site.grid.learned else plan.recipe.momentum] for site in plan.sites]

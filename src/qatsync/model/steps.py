@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qatsync import _torch_private as private
-from qatsync.model import folding, ops, recurrent
+from qatsync.model import folding, ops, recurrent, sync_norm
 from qatsync.model.ops import Op
 from qatsync.model.plan import Site, Step
 from qatsync.parallel import batch_norm as synced
@@ -35,6 +35,17 @@ def _with_inputs(frame: "Frame", step: Step, op: Op, args: list[Any]) -> list[An
     for position, site in enumerate(step.inputs[: len(values)]):
         values[position] = quantized(frame, site, values[position])
     return ops.with_activations(op, args, values)
+
+
+def with_idle_nudges(frame: "Frame", op: Op, args: list[Any]) -> list[Any]:
+    """A float layer's arguments, tied to the nudges: DDP waits for every parameter's gradient."""
+    nudges = getattr(frame.root, "qatsync_nudges", None)
+    if nudges is None or op.role != "weighted" or not torch.is_grad_enabled():
+        return args
+    args, weight = list(args), args[op.weight]
+    # The sum of no elements is zero, and so is its gradient, whatever the loss.
+    args[op.weight] = weight + nudges[:0].sum().to(weight)
+    return args
 
 
 def _weighted(
@@ -108,13 +119,27 @@ BY_ROLE: dict[str, Callable[..., Any]] = {
 
 def batch_norm(frame: "Frame", step: Step | None, args: list[Any]) -> Tensor:
     x, mean, var, gamma, beta, training, _, eps = args
-    if training and (mean is None or not frame.state.frozen_batch_norm):
+    if training and _is_per_sample(frame, step, x, mean):
+        y = F.batch_norm(*args)
+    elif training and (mean is None or not frame.state.frozen_batch_norm):
         y = _live_batch_norm(frame, [folding.settle(x), *args[1:]])
     elif (layer := folding.deferred_layer(frame, x)) is not None:
         y = layer.run(Norm(mean, var, gamma, beta, eps))
     else:
         y = F.batch_norm(x, mean, var, gamma, beta, False, 0.0, eps)
     return quantized(frame, None if step is None else step.output, y)
+
+
+def _is_per_sample(frame: "Frame", step: Step | None, x: Tensor, mean: Tensor | None) -> bool:
+    """Whether the batch is folded into the channels, as AdaIN and weight standardization have it.
+
+    A worker's share of a real batch can be one row too, so what ``prepare`` saw comes first.
+    """
+    if sync_norm.is_stock(frame.module):
+        return False
+    if step is not None and step.per_sample is not None:
+        return step.per_sample and x.shape[0] == 1
+    return mean is None and not isinstance(frame.module, private.BatchNorm) and x.shape[0] == 1
 
 
 def _live_batch_norm(frame: "Frame", args: list[Any]) -> Tensor:

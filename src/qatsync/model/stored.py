@@ -73,6 +73,7 @@ def _load(
         entries[prefix + "qatsync_ranges"] = _checked(spans).to(root.qatsync_ranges.dtype)
     if (updates := entries.get(prefix + "qatsync_updates")) is not None:
         entries[prefix + "qatsync_updates"] = updates.to(torch.int64)
+        root._qatsync_provisional = not (updates.is_meta or updates.any())
     if prefix + _FROZEN in entries:
         set_frozen(root, *entries.pop(prefix + _FROZEN).tolist())
     root._qatsync_pending.fill_(NOTHING)
@@ -88,6 +89,7 @@ def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
     )
     entries[prefix + "qatsync_ranges"] = root.qatsync_ranges
     entries[prefix + "qatsync_updates"] = torch.zeros_like(root.qatsync_updates)
+    root._qatsync_provisional = True
     if root._qatsync.plan.clips:
         entries[prefix + _CLIPS] = torch.ones_like(root.qatsync_clips)
     root._qatsync_pending.fill_(NOTHING)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from qatsync import _torch_private as private
 from qatsync.model import methods, modes, ops
+from qatsync.model.bypass import Bypassing, accounted_for
 from qatsync.model.dataflow import DataFlow, tensors_in
 from qatsync.model.graph import Graph, Key, Path, module_of
 from qatsync.model.install import can_wrap
@@ -47,7 +48,8 @@ class _Outside(modes.ModuleMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        return self.flow.run_other("", func, args, kwargs or {}, in_hook=True)
+        with accounted_for():
+            return self.flow.run_other("", func, args, kwargs or {}, in_hook=True)
 
 
 class _Watcher(modes.ModuleMode):
@@ -62,7 +64,12 @@ class _Watcher(modes.ModuleMode):
         if func in modes.COMPOSITES:
             with self:
                 return modes.COMPOSITES[func](*args, **kwargs)
-        callers = modes.callers(1)
+        with accounted_for():
+            return self._run(func, args, kwargs, modes.callers(1))
+
+    def _run(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], callers: list[FrameType]
+    ) -> Any:
         in_hook = any(caller.f_code is private.HOOK_CALLER for caller in callers)
         if (op := ops.OPS.get(func)) is not None:
             bound, rest = ops.bind(op, args, kwargs)
@@ -142,8 +149,13 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train
                 vars(module)["forward"] = partial(
                     _watched_forward, module, name, shadowed, flow, result
                 )
-        with torch.compiler.set_stance("force_eager"):
-            flow.returned(modes.call_under(_Outside(flow), modes.current(), model, args, kwargs))
+        with (
+            torch.compiler.set_stance("force_eager"),
+            torch.jit.optimized_execution(False),  # a fused kernel runs no ATen op
+            Bypassing(flow.kept),
+        ):
+            output = modes.call_under(_Outside(flow), modes.current(), model, args, kwargs)
+        flow.returned(output)
     return result
 
 

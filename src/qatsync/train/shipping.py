@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import qatsync
+from qatsync.export import runtime
 from qatsync.train import checkpoint
 from qatsync.train.classifier import Classifier, logits
 
@@ -43,10 +44,10 @@ def megabytes(path: Path) -> float:
 
 
 class Session:
-    """An ONNX file on a given number of CPU threads, with ONNX Runtime's other defaults."""
+    """An ONNX file on a given number of CPU threads, with the options that its target needs."""
 
     def __init__(self, path: Path, threads: int) -> None:
-        options = onnxruntime.SessionOptions()
+        options = runtime.session_options(runtime.target_of(path))
         options.intra_op_num_threads = threads
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._input = self._session.get_inputs()[0].name

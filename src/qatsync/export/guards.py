@@ -1,0 +1,49 @@
+"""Sizes at which a trace may be wrong, read from the conditions that tracing assumed."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def unproven_sizes(program: torch.export.ExportedProgram) -> Iterator[tuple[str, int]]:
+    """Names of dynamic axes, each with the size nearest the example's that breaks an assumption."""
+    for symbol, sizes in program.range_constraints.items():
+        ends = (sizes.lower - 1, sizes.upper + 1)
+        yield from ((str(symbol), int(end)) for end in ends if end.is_Integer)
+    nodes = _size_nodes(program)
+    if not nodes:
+        return
+    example = {node.expr: node.hint for node in nodes if node.expr.is_Symbol}
+    env = nodes[0].shape_env
+    assumed = itertools.chain(env.guards, *env.deferred_runtime_asserts.values())
+    for condition in {env.replace(each.expr) for each in assumed}:
+        if condition.free_symbols <= example.keys():
+            for symbol in condition.free_symbols:
+                if (size := _breaking(condition, symbol, example)) is not None:
+                    yield str(symbol), size
+
+
+def _size_nodes(program: torch.export.ExportedProgram) -> list[Any]:
+    inputs = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    sizes = (size for x in inputs if isinstance(x, Tensor) for size in x.shape)
+    return [size.node for size in sizes if isinstance(size, torch.SymInt)]
+
+
+def _breaking(condition: Any, symbol: Any, example: dict[Any, int]) -> int | None:
+    """Tries what the numbers in the condition make, as 8 for ``4 * n != 32`` or ``n + 1 != 9``."""
+    own = example[symbol]
+    numbers = {abs(int(atom)) for atom in condition.atoms() if atom.is_Integer}
+    numbers |= {1, *(example[each] for each in condition.free_symbols)}
+    pairs = itertools.product(numbers - {0}, repeat=2)
+    sizes = {size for a, b in pairs for size in (a + b, a - b, a * b, a // b) if size > 1}
+    alone = condition.subs({each: size for each, size in example.items() if each != symbol})
+    for size in sorted(sizes, key=lambda size: (abs(size - own), -size)):
+        try:
+            if not alone.subs(symbol, size):
+                return size
+        except (ArithmeticError, TypeError):  # such as a window that no longer fits
+            continue
+    return None
