@@ -68,4 +68,6 @@ def test_the_op_keeps_its_promises_to_the_compiler(device):
     spans = torch.tensor([[0.0, 1.0], [-0.3, 2.0]], device=device)
     x = torch.randn(2, 6, 3, 4, device=device).to(memory_format=torch.channels_last)
     for given in (x, x[:, ::2]):
-        torch.library.opcheck(compiled_silu.silu, (given.detach().requires_grad_(), spans, 0, 255))
+        torch.library.opcheck(
+            compiled_silu.silu, (given.detach().requires_grad_(), spans, 0, 0, 255)
+        )

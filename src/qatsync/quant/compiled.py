@@ -49,7 +49,7 @@ class CompiledSites:
 
     def silu(self, x: Tensor, ranges: Tensor, observes: bool, row: int, grid: Grid) -> Tensor:
         """``row`` is the gate's, and the product has the next."""
-        y, seen = compiled_silu.silu(x, ranges[row : row + 2], grid.qmin, grid.qmax)
+        y, seen = compiled_silu.silu(x, ranges, row, grid.qmin, grid.qmax)
         if observes:
             self.pairs[row] = torch.maximum(self.pairs[row], seen) if row in self.pairs else seen
         return y

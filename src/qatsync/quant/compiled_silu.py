@@ -11,32 +11,37 @@ from torch import Tensor
 
 
 @torch.library.custom_op("qatsync::silu", mutates_args=())
-def silu(x: Tensor, spans: Tensor, qmin: int, qmax: int) -> tuple[Tensor, Tensor]:
-    """``spans`` has a row for the gate and one for the product, as have the extremes returned."""
+def silu(x: Tensor, ranges: Tensor, row: int, qmin: int, qmax: int) -> tuple[Tensor, Tensor]:
+    """The result, and the extremes of the gate and the product, whose rows start at ``row``.
+
+    A slice of ``ranges`` would make the compiler take the result for unaligned, too.
+    """
     from qatsync.kernels import gated, layout
 
-    x, seen = layout.dense(x), spans.new_full((2, 2), -math.inf)
+    x, seen = layout.dense(x), ranges.new_full((2, 2), -math.inf)
     y = torch.empty_like(x)
-    gated.forward(x, y, None, None, (spans.contiguous(), seen, 0, 1, qmin, qmax))
+    gated.forward(x, y, None, None, (ranges[row : row + 2].contiguous(), seen, 0, 1, qmin, qmax))
     return y, seen
 
 
 @torch.library.custom_op("qatsync::silu_backward", mutates_args=())
-def _silu_backward(grad: Tensor, x: Tensor, spans: Tensor, qmin: int, qmax: int) -> Tensor:
+def _silu_backward(
+    grad: Tensor, x: Tensor, ranges: Tensor, row: int, qmin: int, qmax: int
+) -> Tensor:
     from qatsync.kernels import gated, layout
 
-    return gated.backward(grad, layout.dense(x), spans.contiguous(), (qmin, qmax))
+    return gated.backward(grad, layout.dense(x), ranges[row : row + 2].contiguous(), (qmin, qmax))
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.grid = inputs[2:]
+    ctx.numbers = inputs[2:]
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> Any:
-    return _silu_backward(grad, *ctx.saved_tensors, *ctx.grid), None, None, None
+    return _silu_backward(grad, *ctx.saved_tensors, *ctx.numbers), None, None, None, None
 
 
 silu.register_autograd(_differentiate, setup_context=_keep)
-silu.register_fake(lambda x, spans, *_: (torch.empty_like(x), spans.new_empty(2, 2)))
+silu.register_fake(lambda x, ranges, *_: (torch.empty_like(x), ranges.new_empty(2, 2)))
 _silu_backward.register_fake(lambda grad, x, *_: torch.empty_like(x))
