@@ -125,3 +125,16 @@ def test_a_bias_that_is_computed_from_the_input(ship, path):
     model = calibrated(Net(forward, conv=nn.Conv2d(3, 3, 3, bias=False)), x)
     ship(model, x)
     assert_lockstep(path, model, x.flip(1))
+
+
+@pytest.mark.parametrize("recipe", ["int8", "w4a8"])
+def test_eval_mode_computes_with_the_bias_of_the_file(recipe, ship):
+    """One weight for each output makes the steps of the bias coarse, so that they show."""
+    layers = [nn.Conv2d(1, 1, 1), nn.ReLU(), nn.Conv2d(1, 8, 1), nn.BatchNorm2d(8), nn.Flatten()]
+    model, x = nn.Sequential(*layers, nn.Linear(8, 16)), torch.randn(512, 1, 1, 1)
+    nn.init.ones_(model[0].weight)
+    calibrated(with_live_statistics(model, x), x, recipe)
+    file = ship(model, x)
+    assert ((file(x) - model(x)).abs() > 1e-5).float().mean() < 0.01
+    model(x).sum().backward()
+    assert (model[-1].bias.grad == len(x)).all()

@@ -186,6 +186,7 @@ def test_replaced_parameters_are_followed():
     assert input_range(model) == (-1, 1)
 
 
+@pytest.mark.filterwarnings("ignore:qatsync. this model is being trained in eval mode")
 @pytest.mark.parametrize("stop", [nn.Module.eval, qatsync.freeze])
 @pytest.mark.parametrize("recipe", ["int8", "w4a4"])
 def test_nothing_moves_in_eval_mode_or_when_frozen(recipe, stop):

@@ -77,7 +77,8 @@ def test_a_use_of_an_activation_that_only_training_has_stays_in_float():
         extra = m.relu(1000 * x) if m.training else None
         return m.b(m.relu(m.a(x))), extra
 
-    model, x = calibrated(Net(forward, a=conv(), b=conv(), relu=nn.ReLU()), x := images()), x
+    layers = {"a": conv(bias=False), "b": conv(bias=False)}  # only eval mode rounds a bias
+    model, x = calibrated(Net(forward, **layers, relu=nn.ReLU()), x := images()), x
     output, extra = model.train()(x)
     assert_same(extra, (1000 * x).relu())
     assert_same(output, model.eval()(x)[0])

@@ -28,7 +28,7 @@ def unproven_sizes(program: torch.export.ExportedProgram) -> Iterator[tuple[str,
 
 def _size_nodes(program: torch.export.ExportedProgram) -> list[Any]:
     inputs = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-    sizes = (size for x in inputs if isinstance(x, Tensor) for size in x.shape)
+    sizes: list[Any] = [size for x in inputs if isinstance(x, Tensor) for size in x.shape]
     return [size.node for size in sizes if isinstance(size, torch.SymInt)]
 
 

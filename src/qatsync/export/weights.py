@@ -11,11 +11,10 @@ from qatsync.export import activations, editing
 from qatsync.export.codes import Codes
 from qatsync.export.editing import Before
 from qatsync.export.markers import WEIGHT, ActivationMark, Marks, WeightMark
+from qatsync.model.bias import SAFE_WEIGHT, gain_of
 from qatsync.quant import reference
-from qatsync.quant.targets import TARGETS
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_SAFE_WEIGHT = TARGETS["onnxruntime"].weight_limit
 
 
 def lower(model: ir.Model, marks: Marks) -> None:
@@ -112,9 +111,9 @@ class _Weight:
             _settle_added_bias(layer, weight.codes.shape[1])
         axis, gain = _output_axis(layer), 1
         if editing.operand(layer, 2) is not None:
-            gain = 2 ** max((_SAFE_WEIGHT // self.mark.grid.qmax).bit_length() - 1, 0)
+            gain = gain_of(self.mark.grid)
             weight = self._put_bias(add, layer, weight.scaled_up(gain), input_scale, axis)
-        if self.mark.grid.qmax > _SAFE_WEIGHT:
+        if self.mark.grid.qmax > SAFE_WEIGHT:
             # The session option against saturation fails on codes that two layers share.
             codes = add.constant("weight_codes", weight.codes)
         elif self.dtype == ir.DataType.INT8 or (weight.codes % gain).any():

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from qatsync.model import bias as biases
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Site, Step
 from qatsync.quant import fake
@@ -69,7 +70,16 @@ class Arithmetic:
     ) -> tuple[Tensor, Tensor | None]:
         """The weight and bias to compute with. A recurrent op asks once for each of its weights."""
         assert step.weight is not None
-        return fake.layer_parameters(weight, bias, step.weight, norm, clip_of(frame, step, weight))
+        root, site, clip = frame.root, step.bias_site, clip_of(frame, step, weight)
+        rounded, bias = fake.layer_parameters(weight, bias, step.weight, norm, clip)
+        # Rounding the bias moves one code in thousands: too few to learn from, so a training step
+        # saves the launches, but enough to show in the predictions of a deep network.
+        if root.training or frame.module.training or site is None or bias is None:
+            return rounded, bias
+        if weight.numel() == 0:
+            return rounded, bias
+        scales = biases.weight_scales(weight, step.weight, norm, clip)
+        return rounded, biases.rounded(bias, scales, root.qatsync_ranges[site.row], site.grid)
 
 
 def about_float_input(step: Step, maker: str) -> str:

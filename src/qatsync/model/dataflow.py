@@ -150,6 +150,7 @@ class DataFlow:
         can_fold = op.role == "weighted" and op.bias is not None and op.axis == 0
         if can_fold and result.dim() == args[op.weight].dim():
             made.layer_input = inputs[0], tensor_version(inputs[0])
+            node.holds_bias = True
         if isinstance(result, Tensor):
             node.widen(_span(None, result))
         for tensor in tensors_in(result):

@@ -46,6 +46,7 @@ class Node:
     why_float: str = ""  # why it has none, for a product
     macs: int = 0
     plain: bool = True  # a norm that can be folded, or a clamp whose range holds 0
+    holds_bias: bool = False  # a layer whose exported op takes the bias itself
     per_sample: bool | None = None  # see Step
     spans: dict[int | None, Span] = field(default_factory=dict)  # of inputs; None for the output
 
@@ -62,6 +63,7 @@ class Node:
         self.escapes |= other.escapes
         self.moved |= other.moved
         self.plain &= other.plain
+        self.holds_bias &= other.holds_bias
         self.per_sample = self.per_sample and other.per_sample
         if self.weight_shape is None or other.weight_shape is None:
             self.weight_shape, self.why_float = None, self.why_float or other.why_float

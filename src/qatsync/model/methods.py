@@ -75,13 +75,12 @@ def _for_class(function: Any, method: Any) -> Any:
 
 def original(module: nn.Module, name: str, shadowed: Any) -> Callable[..., Any]:
     method = getattr(type(module), name) if shadowed is None else None
+    is_sync = name == "forward" and isinstance(module, nn.SyncBatchNorm)
     # The interceptor does the syncing, where SyncBatchNorm's own would bypass it and refuse a CPU.
     if method is nn.SyncBatchNorm.forward:
-        return functools.partial(private.BatchNorm.forward, module)
+        method, is_sync = private.BatchNorm.forward, False
     bound = shadowed if method is None else functools.partial(method, module)
-    if name == "forward" and isinstance(module, nn.SyncBatchNorm):
-        return sync_norm.unsynced(module, bound)
-    return bound
+    return sync_norm.unsynced(module, bound) if is_sync else bound
 
 
 def run(

@@ -196,7 +196,19 @@ class Placement:
         if (recipe := self.recipes[key]) is not None and node.weight_shape is not None:
             grid = self.target.weight_grid(recipe.weights, node.op.axis, node.weight_shape)
             step = replace(step, weight=grid, clips=self._clips(key, grid), fold=self._fold(key))
+            if node.holds_bias and self.target.both_sides and grid.group_size is None:
+                step = replace(step, bias_site=self._byte_input(key, step))
         return step
+
+    def _byte_input(self, key: Key, step: Step) -> Site | None:
+        """The site that gives a layer its input, if that is one for an integer kernel."""
+        if self._byte_grid(key) is None:
+            return None
+        if step.inputs:
+            return step.inputs[0]
+        (source,) = self.nodes[key].inputs[0]
+        producer = None if source.producer is None else self.steps.get(source.producer)
+        return None if producer is None else producer.output
 
     def _limits(self, key: Key) -> Span:
         """A last sigmoid sets none, since a loss needs gradients for its most wrong logits."""

@@ -58,6 +58,7 @@ class Step:
     weight: WeightGrid | None = None
     clips: Clips | None = None
     fold: Fold | None = None
+    bias_site: Site | None = None  # that of the input, if the layer's bias ships as integers
     rounded_before: bool = False  # a layer whose input an earlier op's site has quantized
     # For a batch norm that takes statistics in eval mode too: whether they are each sample's own.
     per_sample: bool | None = None

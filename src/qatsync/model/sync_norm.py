@@ -17,7 +17,7 @@ def is_stock(norm: nn.Module) -> bool:
     return type(norm).forward in (private.BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
-def unsynced(norm: nn.SyncBatchNorm, forward: Callable[..., Any]) -> Callable[..., Any]:
+def unsynced(norm: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """``forward``, which someone else wrote and which may call SyncBatchNorm's."""
     if norm.training and dist.is_available() and dist.is_initialized():
         return functools.partial(_with_detour, norm, forward)

@@ -1,0 +1,34 @@
+"""The bias as an integer kernel holds it: in steps of the input's scale times the weight's."""
+
+import torch
+from torch import Tensor
+
+from qatsync.quant import reference
+from qatsync.quant.formats import Grid, WeightGrid
+from qatsync.quant.learned import Clip
+from qatsync.quant.reference import Norm
+from qatsync.quant.targets import TARGETS
+
+SAFE_WEIGHT = TARGETS["onnxruntime"].weight_limit
+_FINEST = 2**23  # with more steps than this, float32 has nothing to round
+
+
+def gain_of(grid: WeightGrid) -> int:
+    """The power of two by which a file widens narrow codes, to give the bias finer steps."""
+    return 2 ** max((SAFE_WEIGHT // grid.qmax).bit_length() - 1, 0)
+
+
+def weight_scales(weight: Tensor, grid: WeightGrid, norm: Norm | None, clip: Clip | None) -> Tensor:
+    """Those of the file, for each output channel or for all."""
+    _, scale = reference.quantize_weight(weight, grid, None if clip is None else clip.ratio)
+    scale = scale.flatten() / gain_of(grid)
+    return scale if norm is None else scale * reference.fold(None, norm)[0].detach().abs()
+
+
+def rounded(bias: Tensor, scales: Tensor, span: Tensor, grid: Grid) -> Tensor:
+    """For an input that is quantized to ``grid`` over ``span``. The gradient passes."""
+    input_scale, _, usable = reference.scale_and_zero_point(span.to(bias.device), grid)
+    given, step = bias.detach(), input_scale * scales
+    steps = given / step
+    change = torch.where(usable & (steps.abs() < _FINEST), steps.round() * step - given, 0.0)
+    return bias + change.to(bias.dtype)
