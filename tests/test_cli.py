@@ -107,6 +107,7 @@ def refusal(argv, capsys):
         ("--device gpu", "cpu, cuda"),
         ("--device cuda:99", "GPUs"),
         ("-b 0", "1 or more"),
+        ("--dist-timeout 1e30", "up to 1e9"),
         ("--lr nan", "a number"),
         ("--epochs 1.5", "whole number"),
         ("-b 100 --drop-last", "leaves nothing"),
@@ -118,6 +119,17 @@ def test_bad_input_gets_one_line_and_leaves_no_files(files, tmp_path, capsys, fl
     argv = arguments(files / "data", tmp_path / "out", flags.format(files))
     assert message in refusal(argv, capsys)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [("here", "could not meet"), ("file://{}/nowhere/store", "does not exist")],
+)
+def test_workers_that_cannot_meet_get_one_line(files, tmp_path, monkeypatch, capsys, url, message):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    argv = arguments(files / "data", tmp_path, f"--dist-url {url.format(tmp_path)}")
+    assert message in refusal(argv, capsys)
 
 
 def test_a_weights_file_cannot_have_a_factory_called(files, capsys):

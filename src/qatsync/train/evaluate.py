@@ -25,15 +25,11 @@ def evaluate(model: Callable[..., Any], batches: Iterable[Batch], world: World) 
         totals[1] += (output.argmax(1) == labels).sum()
         totals[2] += hits.sum()
         totals[3] += len(labels)
-    return score(world.sum(totals.tolist()))
-
-
-def score(totals: list[float]) -> Score:
-    loss, top1, top5, images = totals
-    share = 1 / images if images else float("nan")
+    loss, top1, top5, count = world.sum(totals.tolist())
+    share = 1 / count if count else float("nan")
     return {
         "loss": loss * share,
         "top1": 100 * top1 * share,
         "top5": 100 * top5 * share,
-        "images": int(images),
+        "images": int(count),
     }

@@ -38,6 +38,7 @@ real = _number(float, "a number", lambda value: True)
 amount = _number(float, "a number, 0 or more", lambda value: value >= 0)
 positive = _number(float, "a number above 0", lambda value: value > 0)
 share = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+seconds = _number(float, "a number above 0, up to 1e9", lambda value: 0 < value <= 1e9)
 switch = argparse.BooleanOptionalAction
 
 
@@ -143,7 +144,7 @@ def _hardware(add: Callable[..., None]) -> None:
     add("--cuda-graph", switch, "replay the whole step as a CUDA graph (default: on one GPU)")
     add("--channels-last", switch, "channels-last memory format (default: on a GPU)")
     add("--find-unused-parameters", bool, "for models that skip parameters, on several workers")
-    add("--dist-timeout", positive, "seconds to wait for another worker")
+    add("--dist-timeout", seconds, "seconds to wait for another worker")
     add("--dist-url", str, "where workers meet", metavar="URL")
     add("--world-size", size, "number of workers under srun; torchrun sets its own")
 

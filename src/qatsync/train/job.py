@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from qatsync.train import checkpoint, classifier, optim
 from qatsync.train.checkpoint import Progress
-from qatsync.train.data import cache, digits, folder
+from qatsync.train.data import cache
 from qatsync.train.data.feed import Feed
-from qatsync.train.data.holdout import hold_out
 from qatsync.train.data.order import Batching
+from qatsync.train.data.splits import find_images
 from qatsync.train.evaluate import Score, evaluate
 from qatsync.train.log import Log
 from qatsync.train.settings import Settings
@@ -167,33 +166,3 @@ def _progress(settings: Settings, world: World, saved: dict[str, Any] | None) ->
     by_worker = settings.batch_size * world.size * settings.accumulation_steps
     progress = saved["progress"] if saved else {}
     return Progress(**{**progress, "global_batch_size": settings.global_batch_size or by_worker})
-
-
-def find_images(
-    settings: Settings, saved: dict[str, Any] | None, say: Callable[[str], None]
-) -> tuple[list[str], folder.Images | None, folder.Images]:
-    """The class names, the training images unless none are needed, and the validation images."""
-    path = settings.data_path
-    if path is None and settings.holdout:
-        return digits.CLASSES, *hold_out(digits.Digits(train=True), settings.holdout)
-    if path is None:
-        return digits.CLASSES, digits.Digits(train=True), digits.Digits(train=False)
-    known = saved["description"]["classes"] if saved else None
-    calibrated = saved is not None and saved["progress"]["phase"] == "qat"
-    if known and calibrated and settings.test_only and not settings.holdout:
-        return known, None, folder.Folder(folder.find_split(path, folder.VAL_NAMES), known, say)
-    train_root = folder.find_split(path, folder.TRAIN_NAMES)
-    val_root = None if settings.holdout else folder.find_split(path, folder.VAL_NAMES)
-    classes = folder.find_classes(train_root)
-    if known not in (None, classes):
-        raise ValueError(
-            f"{train_root} has other classes than {settings.resume} was trained on; "
-            "to start from its weights, pass it as --weights"
-        )
-    train = folder.Folder(train_root, classes, say)
-    # A stray folder would take a label and shift all later ones.
-    if len(empty := np.setdiff1d(np.arange(len(classes)), train.labels)):
-        raise ValueError(f"{train_root / classes[empty[0]]} has no images; fill or remove it")
-    if val_root is None:
-        return classes, *hold_out(train, settings.holdout)
-    return classes, train, folder.Folder(val_root, classes, say)

@@ -66,12 +66,13 @@ def _from_factory(spec: str) -> tuple[nn.Module, Any]:
 def _from_checkpoint(args: argparse.Namespace) -> tuple[nn.Module, Any]:
     saved = checkpoint.load_calibrated(Path(args.source))
     require("torchvision", "train")
-    from qatsync.train import classifier, job
+    from qatsync.train import classifier
+    from qatsync.train.data.splits import find_images
 
     settings = Settings.from_dict(saved["args"])
     path = args.data_path or settings.data_path
     settings = dataclasses.replace(settings, data_path=path, test_only=True)
-    _, _, images = job.find_images(settings, saved, lambda text: print(text, file=sys.stderr))
+    _, _, images = find_images(settings, saved, lambda text: print(text, file=sys.stderr))
     restored = classifier.restore(saved)
     chosen = _spread(images, args.images, restored.description.preprocessing)
     return restored.model, chosen.to(restored.example()).split(_BATCH)

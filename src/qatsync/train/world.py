@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
+from urllib.parse import urlparse
 
 import torch
 import torch.distributed as dist
@@ -143,9 +144,16 @@ def _group(settings: Settings, place: Placement, device: torch.device) -> Iterat
     # NCCL refuses two workers on one GPU.
     nccl = device.type == "cuda" and place.local_size <= torch.cuda.device_count()
     timeout = timedelta(seconds=settings.dist_timeout)
-    dist.init_process_group(
-        "nccl" if nccl else "gloo", settings.dist_url, timeout, place.size, place.rank
-    )
+    url = settings.dist_url
+    # torch would wait for the folder to appear, beyond any timeout.
+    if url.startswith("file://") and not os.path.isdir(os.path.dirname(urlparse(url).path)):
+        raise ValueError(f"the folder of --dist-url {url} does not exist")
+    try:
+        dist.init_process_group("nccl" if nccl else "gloo", url, timeout, place.size, place.rank)
+    except RuntimeError as error:
+        raise ValueError(
+            f"the {place.size} workers could not meet at --dist-url {url}: {error}"
+        ) from error
     host = dist.new_group(backend="gloo", timeout=timeout)
     assert isinstance(host, dist.ProcessGroup)
     world = World(place, device, host)

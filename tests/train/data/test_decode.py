@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -57,3 +59,9 @@ def test_bad_files_are_refused_with_the_reason(tmp_path):
     for name, reason in reasons.items():
         with pytest.raises(Unreadable, match=reason):
             open_rgb(str(tmp_path / name))
+
+
+def test_a_pipe_is_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jpg")
+    with pytest.raises(Unreadable, match="not a regular file"):
+        open_rgb(str(tmp_path / "pipe.jpg"))

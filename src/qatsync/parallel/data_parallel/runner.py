@@ -125,7 +125,7 @@ class Runner:
         visits = self._visits(layout)
         shared = SharedObjects(self.replicas, visits) if thorough else None
         parts = [call.named_part(layout, visit.share) for visit in visits]
-        arguments = Arguments(parts) if thorough else None
+        arguments = Arguments(parts)
         outputs = self._apply(list(map(call.unbind, parts)), layout, visits)
 
         def original(value: Any) -> Any:
@@ -147,9 +147,9 @@ class Runner:
             result = gather.merge(outputs, self.out_dims, (OUTPUT,))
         except Unmergeable as error:
             raise ValueError(f"{error}. Say how to merge it with out_dims.") from None
-        if shared is not None and arguments is not None:
+        if shared is not None:
             shared.report(self.warn)
-            arguments.report(outputs, self.warn)
+        arguments.report(outputs, self.warn)
         writes.store()
         self.per_sample.update(state.joined)
         return result

@@ -56,18 +56,20 @@ class Arguments:
     def report(self, outputs: Sequence[Any], warn: Callable[[str, str], None]) -> None:
         for part, held, output in zip(self._parts, self._held, outputs, strict=True):
             for name, value in part.items():
-                if _changed(value, held[name]) and not self._handed_back(name, value, output):
-                    warn(
-                        f"argument {name}",
-                        f"forward changes its argument {name}, and the caller's gets the changes "
-                        "of single chunks or none. If you read it afterwards, return the new "
-                        "values instead.",
-                    )
+                if _changed(value, held[name]) and (harm := self._harm(name, value, output)):
+                    warn(f"argument {name}", f"forward changes its argument {name}, {harm}")
 
-    def _handed_back(self, name: str, value: Any, output: Any) -> bool:
-        """A replica's own structure is merged with the output, as in ``return batch``."""
-        own = not isinstance(value, Tensor) and sum(p[name] is value for p in self._parts) == 1
-        return own and any(value is v for v in (output, *(trees.children(output) or {}).values()))
+    def _harm(self, name: str, value: Any, output: Any) -> str | None:
+        if sum(part[name] is value for part in self._parts) > 1:
+            return (
+                "which all replicas share. If forward also reads it, as it would a cache, the "
+                "result is wrong: let forward create it."
+            )
+        # A replica's own structure is merged with the output, as in ``return batch``.
+        returned = any(value is v for v in (output, *(trees.children(output) or {}).values()))
+        if returned and not isinstance(value, Tensor):
+            return None
+        return "and that is not merged into the caller's. Return the new values instead."
 
 
 def _changed(value: object, before: tuple[list[Tensor], list[int]]) -> bool:

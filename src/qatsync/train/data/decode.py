@@ -1,5 +1,7 @@
 """Any image file as upright 8-bit RGB."""
 
+import os
+import stat
 import warnings
 from contextlib import suppress
 
@@ -15,6 +17,8 @@ class Unreadable(Exception):
 
 def open_rgb(path: str) -> Image.Image:
     try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
+            raise ValueError("not a regular file")
         # Pillow warns of large sizes and odd metadata, on every epoch.
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
