@@ -9,7 +9,6 @@ fine-tuned float model, rounded to nearest in the tool's format.
 import argparse
 import copy
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,8 +19,7 @@ from torch.nn import functional as F
 import qatsync
 from benchmarks.accuracy.common import DEVICE, exported, say, shuffled, train
 
-PLAIN = qatsync.Recipe(qatsync.Weights(4, "group"), None)
-LEARNED = replace(PLAIN, weights=replace(PLAIN.weights, learned=True))
+LEARNED = qatsync.Recipe(qatsync.Weights(4, "group", learned=True), None)
 
 
 class Logits(nn.Module):
@@ -54,7 +52,6 @@ def torchao(model, example):
 
 TOOLS = {
     "qatsync": ours("int4-weight-only"),
-    "plain": ours(PLAIN),
     "learned": ours(LEARNED),
     "torchao": torchao,
 }
@@ -112,7 +109,9 @@ def main():
     tuned = fine_tuned(copy.deepcopy(start), rows, args)
     best = perplexity(tuned, test)
     for tool in args.tools:
-        nearest = TOOLS["torchao" if tool == "torchao" else "plain"](copy.deepcopy(tuned), example)
+        nearest = TOOLS["torchao" if tool == "torchao" else "qatsync"](
+            copy.deepcopy(tuned), example
+        )
         rounded = perplexity(nearest.eval(), test)
         del nearest
         model = TOOLS[tool](copy.deepcopy(start), example)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import qatsync
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "state-v1.pth"
-CASES = ["int8/onnxruntime", "int8/tensorrt", "w4a4/onnxruntime", "int4-weight-only/onnxruntime"]
+CASES = ["int8/onnxruntime", "int8/tensorrt", "w4a4/onnxruntime", "groups/onnxruntime"]
 
 
 class Net(nn.Module):
@@ -31,6 +31,8 @@ class Net(nn.Module):
 
 def prepared(case):
     recipe, target = case.split("/")
+    if recipe == "groups":
+        recipe = qatsync.Recipe(qatsync.Weights(4, "group", learned=True), None)
     return qatsync.prepare(Net().double(), torch.randn(2, 3, 2, 2).double(), recipe, target=target)
 
 

@@ -128,8 +128,10 @@ def test_calibration_clips_weights_where_that_lowers_their_error():
     assert all(len(row.unique()) <= 7 for row in layer(x).T)
 
 
-@pytest.mark.parametrize("recipe", ["w4a8", "w4a4", "int4-weight-only"])
-def test_named_recipes_train_and_reload(recipe):
+@pytest.mark.parametrize(
+    "recipe", ["w4a8", "w4a4", Recipe(Weights(4, "group", learned=True), None)]
+)
+def test_learned_recipes_train_and_reload(recipe):
     x = torch.randn(8, 3, 8, 8)
     model, fresh = (qatsync.prepare(Residual(32), x, recipe) for _ in range(2))
     with qatsync.calibrate(model, "mse"):

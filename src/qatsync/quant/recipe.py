@@ -65,7 +65,8 @@ RECIPES = {
     "int8": Recipe(),
     "w4a8": Recipe(Weights(4, learned=True)),
     "w4a4": Recipe(Weights(4, learned=True), Activations(4, learned=True), first_and_last=Recipe()),
-    "int4-weight-only": Recipe(Weights(4, "group", learned=True), None),
+    # Not learned: in groups there is little to gain by clipping, and a language model loses by it.
+    "int4-weight-only": Recipe(Weights(4, "group"), None),
 }
 
 
