@@ -186,7 +186,6 @@ def test_replaced_parameters_are_followed():
     assert input_range(model) == (-1, 1)
 
 
-@pytest.mark.filterwarnings("ignore:qatsync. this model is being trained in eval mode")
 @pytest.mark.parametrize("stop", [nn.Module.eval, qatsync.freeze])
 @pytest.mark.parametrize("recipe", ["int8", "w4a4"])
 def test_nothing_moves_in_eval_mode_or_when_frozen(recipe, stop):
@@ -194,7 +193,9 @@ def test_nothing_moves_in_eval_mode_or_when_frozen(recipe, stop):
     before = copy.deepcopy(list(model.buffers()))
     stop(model)
     feed(model, -1, 1)
-    sgd(model).step()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "qatsync: this model is being trained in eval mode")
+        sgd(model).step()
     qatsync.unfreeze(model.train())
     qatsync.update_ranges(model)
     torch.testing.assert_close(list(model.buffers()), before, rtol=0, atol=0)

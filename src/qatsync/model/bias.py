@@ -20,7 +20,10 @@ def gain_of(grid: WeightGrid) -> int:
 
 def weight_scales(weight: Tensor, grid: WeightGrid, norm: Norm | None, clip: Clip | None) -> Tensor:
     """Those of the file, for each output channel or for all."""
-    _, scale = reference.quantize_weight(weight, grid, None if clip is None else clip.ratio)
+    # A weight's largest values have the scales of the whole, and are far quicker to round.
+    others = list(range(1, weight.dim()))
+    largest = weight.detach().abs().amax(others, keepdim=True)
+    _, scale = reference.quantize_weight(largest, grid, None if clip is None else clip.ratio)
     scale = scale.flatten() / gain_of(grid)
     return scale if norm is None else scale * reference.fold(None, norm)[0].detach().abs()
 
