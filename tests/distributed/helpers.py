@@ -23,7 +23,7 @@ class Run:
     """How to train. Without ``sizes``, the ranks' shares of a batch are equal."""
 
     wrap: str = "ddp"
-    recipe: str = "int8"
+    recipe: str | qatsync.Recipe = "int8"
     steps: int = 20
     sizes: tuple[int, ...] | None = None
     passes: int = 1  # forwards per optimizer step

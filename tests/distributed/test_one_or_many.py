@@ -26,12 +26,13 @@ from tests.distributed.helpers import (
 from tests.processes import run_ranks
 
 _ACCUMULATE = {"frozen": True, "passes": 3, "steps": 6}
+_LEARNED_WEIGHTS = qatsync.Recipe(qatsync.Weights(4, "group", learned=True), None)
 RUNS = {
     1: {"ddp": Run()},
     2: {
         "ddp": Run(),
         "ddp-w4a4": Run(recipe="w4a4"),
-        "ddp-weight-only": Run(recipe="int4-weight-only", steps=4),
+        "ddp-weight-only": Run(recipe=_LEARNED_WEIGHTS, steps=4),
         "ddp-no-broadcast": Run(broadcast_buffers=False),
         "accumulate": Run(**_ACCUMULATE),
         "accumulate-no-sync": Run(**_ACCUMULATE, no_sync=True),
@@ -63,7 +64,7 @@ def test_ranks_match_each_other_and_one_process(size, name):
     expected = one_process(run)
     tolerance = 1e-9 if run.dtype == torch.float64 else 1e-4
     assert_matches([results[name] for results in trained(size)], expected, tolerance)
-    moving = "qatsync_clips" if run.recipe == "int4-weight-only" else "qatsync_ranges"
+    moving = "qatsync_clips" if run.recipe == _LEARNED_WEIGHTS else "qatsync_ranges"
     assert not torch.equal(expected[moving][-1], state_of(build(run)[0])[moving])
 
 
