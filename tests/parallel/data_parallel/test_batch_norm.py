@@ -36,6 +36,19 @@ def test_statistics_are_those_of_the_whole_batch(devices, name):
         as_unwrapped(wrapper, reference, torch.randn(rows, 2, 2, 2))
 
 
+def adain(self, x):
+    folded = self.conv(x).reshape(1, -1, *x.shape[2:])
+    return nn.functional.batch_norm(folded, None, None, training=True).view(x.shape)
+
+
+def test_rows_folded_into_channels_are_not_mixed(devices):
+    wrapper, reference = pair(Net(adain, conv=nn.Conv2d(2, 2, 1, bias=False)), devices)
+    for rows in (3, 4, 7):
+        as_unwrapped(wrapper, reference, torch.randn(rows, 2, 5, 5))
+    with pytest.warns(UserWarning, match="AdaIN"):
+        wrapper(torch.randn(2, 2, 5, 5).double())
+
+
 def test_a_replica_with_no_rows_left(devices):
     model = Net(lambda self, x: self.norm(x[x[:, 0] > 0]), norm=nn.BatchNorm1d(2))
     x = torch.tensor([[1.0, 2], [3, 5], [4, 1], [-1, 0], [-2, 0]])

@@ -45,6 +45,21 @@ class _Sums(torch.autograd.Function):
         return _affine(x, mean, slope, torch.addcmul(of_sum, slope, mean))
 
 
+def _is_per_sample(seat: Seat, x: Tensor) -> bool:
+    """Whether each replica has folded its rows into the channels, as AdaIN does."""
+    offers = seat.exchange("a functional batch norm", lambda: (seat.rows, *x.shape[:2]))
+    if any(first != 1 or not rows or channels % rows for rows, first, channels in offers):
+        return False
+    if all(rows == 1 for rows, _, _ in offers):
+        seat.warn(
+            "one row",
+            "with one row on each device, a batch norm that has no state cannot be told from a "
+            "norm of each sample, as in AdaIN. It is synced; pass sync=False if it should not be.",
+        )
+        return False
+    return len({channels // rows for rows, _, channels in offers}) == 1
+
+
 def batch_norm(
     seat: Seat,
     input: Tensor,
@@ -66,6 +81,9 @@ def batch_norm(
             f"{place} is in a reentrant checkpoint, whose backward sees only one replica's rows. "
             "Pass use_reentrant=False to checkpoint, or sync=False to DataParallel."
         )
+    is_nameless = not any(map(seat.name_of, (running_mean, weight, bias)))
+    if is_nameless and _is_per_sample(seat, input):
+        return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
     offers = seat.exchange(place, lambda: (input.numel() // channels, _Sums.apply(input)))
     count = sum(size for size, _ in offers)
     if count == 1:
