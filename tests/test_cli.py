@@ -197,7 +197,7 @@ def test_ctrl_c_on_several_workers_saves_and_leaves_no_process(files, tmp_path):
         finally:
             process.kill()
     assert (process.returncode, errors) == (130, "")
-    assert "Stopped by SIGINT and saved" in output
+    assert "Stopped and saved" in output
     assert_all_end(children)
 
 

@@ -244,13 +244,14 @@ def test_unlisted_gloo_group_and_its_timeout():
     dist, timeout = torch.distributed, datetime.timedelta(seconds=321)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     try:
+        listed = dist.get_pg_count()
         group = private.unlisted_gloo_group(dist.group.WORLD, "test", 2 * timeout)
         assert private.group_timeout(dist.group.WORLD) == timeout
         assert private.group_timeout(group) == 2 * timeout
         gathered = [None]
         dist.all_gather_object(gathered, "mine", group)
         assert gathered == ["mine"]
-        assert dist.get_pg_count() == 1
+        assert dist.get_pg_count() == listed
     finally:
         dist.destroy_process_group()
 

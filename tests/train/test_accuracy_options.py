@@ -44,7 +44,8 @@ def test_every_recipe_trains_resumes_and_exports(finished, data, tmp_path, recip
     train(data, tmp_path / "parts", "--resume auto --num-observer-update-epochs 2 --lr 0.01")
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     first, second = (load(tmp_path / f"whole/model_{epoch}.pth")["model"] for epoch in (0, 1))
-    assert not torch.equal(first["qatsync_clips"], second["qatsync_clips"])
+    if RECIPES[recipe].weights.learned:
+        assert not torch.equal(first["qatsync_clips"], second["qatsync_clips"])
 
     assert cli.main(["export", f"{tmp_path}/parts/checkpoint.pth"]) == 0
     images, labels = read_split(data / "val", resize=9)

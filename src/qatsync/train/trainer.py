@@ -38,7 +38,7 @@ def train(settings: Settings, world: World) -> int:
                 _reestimate(job)
             job.check_stop()
     except Interrupted as interruption:
-        _save_and_stop(job, interruption)
+        _save_and_stop(job)
         return interruption.exit_status
     _finish(job)
     return 0
@@ -172,14 +172,14 @@ def _score(job: Job, row: str, announce: bool = True) -> Score:
     return score
 
 
-def _save_and_stop(job: Job, interruption: Interrupted) -> None:
+def _save_and_stop(job: Job) -> None:
     # Before the first step there is nothing to save, and an older checkpoint to lose.
     if job.settings.output and job.progress.step:
         job.save(checkpoint.LATEST)
         path = job.settings.output / checkpoint.LATEST
-        job.log.say(f"Stopped by {interruption} and saved. To continue, add --resume {path}")
+        job.log.say(f"Stopped and saved. To continue, add --resume {path}")
     else:
-        job.log.say(f"Stopped by {interruption}, with nothing to save")
+        job.log.say("Stopped, with nothing to save")
 
 
 def _finish(job: Job) -> None:
