@@ -42,6 +42,8 @@ class Unrounded:
             self.note(first, name)
         elif result is not first and isinstance(result, Tensor | tuple):
             keeps = name in _CASTS or ops.only_moves_values(func, kwargs)
+            # Tracing in torch 2.11 gives a copy for a dropout that is off.
+            keeps = keeps or ("dropout" in name and not kwargs.get("training", True))
             self.note(result, self.maker(first) if keeps else name)
         return result
 

@@ -5,6 +5,9 @@ skips one would pair a batch norm with a bucket of gradients, and in backward ev
 would wait for the buckets ahead of it.
 """
 
+import atexit
+import functools
+import time
 import weakref
 from typing import Any
 
@@ -24,6 +27,7 @@ def sibling(parent: "dist.ProcessGroup", on_host: bool = False) -> "dist.Process
     """
     made = _made.setdefault(parent, {})
     if on_host not in made:
+        linger_at_exit()
         timeout = private.group_timeout(parent)
         backend = "gloo" if on_host else dist.get_backend(parent)
         if dist.get_process_group_ranks(parent) == list(range(dist.get_world_size())):
@@ -35,6 +39,15 @@ def sibling(parent: "dist.ProcessGroup", on_host: bool = False) -> "dist.Process
         else:
             return parent
     return made[on_host]
+
+
+@functools.cache
+def linger_at_exit() -> None:
+    """Give gloo's threads time to drop the tensors of a last collective.
+
+    They need the GIL for that, and one that asks while Python shuts down aborts the process.
+    """
+    atexit.register(time.sleep, 0.2)
 
 
 def is_gloo(group: "dist.ProcessGroup") -> bool:

@@ -11,6 +11,7 @@ from urllib.parse import urlparse
 import torch
 import torch.distributed as dist
 
+from qatsync.parallel.groups import linger_at_exit
 from qatsync.train.settings import Settings
 
 T = TypeVar("T")
@@ -154,6 +155,7 @@ def _group(settings: Settings, place: Placement, device: torch.device) -> Iterat
         raise ValueError(
             f"the {place.size} workers could not meet at --dist-url {url}: {error}"
         ) from error
+    linger_at_exit()
     host = dist.new_group(backend="gloo", timeout=timeout)
     assert isinstance(host, dist.ProcessGroup)
     world = World(place, device, host)
