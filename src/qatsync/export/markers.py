@@ -14,9 +14,8 @@ from qatsync.model.frame import Frame
 from qatsync.model.plan import Site, Step
 from qatsync.model.state import Root
 from qatsync.quant import fake, reference
-from qatsync.quant.fake import Clamp
 from qatsync.quant.formats import Grid, WeightGrid
-from qatsync.quant.reference import Norm
+from qatsync.quant.reference import Clamp, Norm
 from qatsync.quant.targets import TARGETS, Target
 
 DOMAIN = "qatsync"
@@ -136,7 +135,7 @@ class Marking(Arithmetic):
             y = _mark_activation(x.float(), self.marks.index(mark)).to(x.dtype)
         else:
             self.marks.without_range[site.name] = self._updates[site.row] > 0
-            y = x if clamp is None else fake.clamped(x, clamp)
+            y = reference.clamped(x, clamp)
         return x.copy_(y) if in_place and y is not x else y
 
     def note_float_input(self, frame: Frame, step: Step, maker: str) -> None:

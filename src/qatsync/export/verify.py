@@ -16,7 +16,7 @@ from qatsync.model.arithmetic import Arithmetic
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Site
 from qatsync.model.state import computing_with, roots
-from qatsync.quant.fake import Clamp
+from qatsync.quant.reference import Clamp
 
 _FLOAT_NOISE = 1e-3
 _MARGIN = 3

@@ -8,9 +8,8 @@ from qatsync.model import bias as biases
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Site, Step
 from qatsync.quant import fake
-from qatsync.quant.fake import Clamp
 from qatsync.quant.learned import Clip
-from qatsync.quant.reference import Norm
+from qatsync.quant.reference import Clamp, Norm, clamped
 
 if TYPE_CHECKING:
     from qatsync.model.frame import Frame
@@ -129,8 +128,7 @@ class Watching(Arithmetic):
         clamp: Clamp | None = None,
         in_place: bool = False,
     ) -> Tensor:
-        if clamp is not None:
-            x = x.clamp_(*clamp) if in_place else fake.clamped(x, clamp)
+        x = clamped(x, clamp, in_place)
         if not site.grid.dynamic_dims:
             self.see(frame, site, x)
         return x

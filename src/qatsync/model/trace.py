@@ -11,9 +11,10 @@ from types import CodeType, FrameType
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qatsync import _torch_private as private
+from qatsync._examples import copied
 from qatsync.model import methods, modes, ops
 from qatsync.model.bypass import Bypassing, accounted_for
 from qatsync.model.dataflow import DataFlow, tensors_in
@@ -139,7 +140,7 @@ def _watched_forward(
 def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Trace:
     """Run the model once in the given mode, leaving it and the example as they were."""
     with _aside(model):
-        args, kwargs = _copied((args, kwargs))
+        args, kwargs = copied((args, kwargs))
         model.train(training)
         flow = DataFlow(model)
         result = Trace(flow.graph, {})
@@ -171,13 +172,3 @@ def _aside(model: nn.Module) -> Iterator[None]:
         # Reentrant checkpoints complain of a run without gradients.
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
         yield
-
-
-def _copied(tree: Any) -> Any:
-    """Forward may write to its inputs. Copies keep their identities, which attention looks at."""
-    copies: dict[int, Tensor] = {}
-
-    def copy(leaf: Any) -> Any:
-        return copies.setdefault(id(leaf), leaf.clone()) if isinstance(leaf, Tensor) else leaf
-
-    return private.tree_map(copy, tree)

@@ -76,10 +76,12 @@ def memory_order(x: Tensor) -> list[int]:
     return list(range(x.dim()))
 
 
-def clamped(x: Tensor, clamp: Clamp | None) -> Tensor:
+def clamped(x: Tensor, clamp: Clamp | None, in_place: bool = False) -> Tensor:
     """ReLU or hardtanh, whose gradient at the ends, unlike that of ``torch.clamp``, is zero."""
     if clamp is None:
         return x
+    if in_place:  # for runs without gradients
+        return x.clamp_(*clamp)
     return torch.relu(x) if clamp == (0.0, math.inf) else F.hardtanh(x, *clamp)
 
 

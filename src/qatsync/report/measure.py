@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qatsync._examples import as_call
-from qatsync._torch_private import tree_leaves, tree_map
+from qatsync._examples import as_call, copied
+from qatsync._torch_private import tree_leaves
 from qatsync.model.arithmetic import Arithmetic
 from qatsync.model.preserve import untouched
 from qatsync.model.state import Root, computing_with, roots
@@ -72,15 +72,9 @@ def _outputs(
     outputs = []
     with computing_with(root, arithmetic), torch.random.fork_rng([]):
         for batch in batches:
-            args, kwargs = _copied(as_call(batch))
+            args, kwargs = copied(as_call(batch))
             outputs.append(_floats(model(*args, **kwargs)))
     return outputs
-
-
-def _copied(call: Any) -> Any:
-    """Forward may write to its inputs. One tensor passed twice stays one, as attention asks."""
-    copies = {id(leaf): leaf.clone() for leaf in tree_leaves(call) if isinstance(leaf, Tensor)}
-    return tree_map(lambda leaf: copies.get(id(leaf), leaf), call)
 
 
 def _floats(output: Any) -> list[Tensor]:

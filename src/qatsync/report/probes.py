@@ -28,8 +28,7 @@ class Only(Arithmetic):
     ) -> Tensor:
         if site.name == self.name:
             return super().activation(frame, site, x, clamp, in_place)
-        if clamp is not None:
-            x = x.clamp_(*clamp) if in_place else reference.clamped(x, clamp)
+        x = reference.clamped(x, clamp, in_place)
         self.see(frame, site, x)
         return x
 

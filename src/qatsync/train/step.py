@@ -36,9 +36,6 @@ class Stepper:
         self._model, self._settings, self._world, self._say = model, settings, world, say
         device, on_gpu = world.device, world.device.type == "cuda"
         self._eager = _distributed(model, settings) if world.size > 1 else model
-        # DDP waits for every parameter's gradient, and float epochs use no learned range.
-        waits_for_all = world.size > 1 and not settings.find_unused_parameters
-        self._nudges = getattr(model, "qatsync_nudges", None) if waits_for_all else None
         pays = on_gpu and steps >= _STEPS_WORTH_COMPILING
         compiles = pays if settings.compile is None else settings.compile
         self._fast = torch.compile(self._eager, dynamic=False) if compiles else self._eager
@@ -107,8 +104,6 @@ class Stepper:
                 taught = self._logits(self.teacher, batch.images)
             distance = qatsync.distillation_loss(output, taught, settings.distill_temperature)
             loss = (1 - settings.distill) * loss + settings.distill * images * distance
-        if self._nudges is not None:
-            loss = loss + 0 * self._nudges.sum()
         self._totals[0].add_(loss.detach())
         self._totals[1].add_((output.argmax(1) == batch.labels).sum())
         self._totals[2].add_(images)
