@@ -303,3 +303,29 @@ def test_join_shadows():
         assert found == [True, False, False]
     finally:
         dist.destroy_process_group()
+
+
+def test_base_classes_of_norms():
+    assert issubclass(torch.nn.InstanceNorm2d, private.InstanceNorm)
+    assert issubclass(private.InstanceNorm, private.NormBase)
+    assert issubclass(private.BatchNorm, private.NormBase)
+
+
+def test_what_spectral_norm_and_rnns_keep():
+    layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 2))
+    (norm,) = layer.parametrizations.weight
+    assert isinstance(norm, private.SpectralNorm)
+    assert tuple(dict(norm.named_buffers())) == private.SPECTRAL_VECTORS
+    assert [len(vars(torch.nn.GRU(2, 2))[name]) for name in private.RNN_WEIGHT_LISTS] == [4, 4]
+
+
+def test_assumed_conditions():
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 5 == 0 else x
+
+    shapes = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(Branching(), (torch.zeros(3),), dynamic_shapes=shapes)
+    size = program.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0].node
+    conditions = private.assumed_conditions(size)
+    assert [all(c.subs(size.expr, n) for c in conditions) for n in (4, 5)] == [True, False]

@@ -36,6 +36,12 @@ no_torch_function = torch._C.DisableTorchFunction
 
 subclass_of = torch.Tensor._make_subclass
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+InstanceNorm = torch.nn.modules.instancenorm._InstanceNorm
+NormBase = torch.nn.modules.batchnorm._NormBase
+SpectralNorm = torch.nn.utils.parametrizations._SpectralNorm
+# What these layers write in forward, the same on every replica.
+SPECTRAL_VECTORS = ("_u", "_v")
+RNN_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 # A method that only SyncBatchNorm.forward calls, before it looks at the module's mode.
 SYNC_NORM_CHECK = "_check_non_zero_input_channels"
 
@@ -210,6 +216,13 @@ def unlisted_gloo_group(parent: Any, name: str, timeout: timedelta) -> Any:
     for device in ("cpu", "cuda"):
         group._register_backend(torch.device(device), group.BackendType.GLOO, backend)
     return group
+
+
+def assumed_conditions(size: Any) -> set[Any]:
+    """What the trace that a symbolic size belongs to takes for granted, as SymPy expressions."""
+    env = size.shape_env
+    assumed = [*env.guards, *(c for each in env.deferred_runtime_asserts.values() for c in each)]
+    return {env.replace(each.expr) for each in assumed}
 
 
 def join_shadows(joinable: Any) -> bool:

@@ -156,3 +156,14 @@ def test_several_prepared_models_in_one(ship):
     assert_same(file, model, x)
     with qatsync.disabled(model):
         assert models.relative_error(file(x), model(x)) > 0.01
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+def test_groups_fold_a_batch_norm_with_negative_weights(target, ship, path):
+    x = torch.randn(9, 64)
+    model = with_live_statistics(nn.Sequential(nn.Linear(64, 6), nn.BatchNorm1d(6)), x)
+    model[1].weight.data = torch.tensor([-2.0, -1.0, 0.0, 0.5, 1.0, -0.1])
+    file = ship(calibrated(model, x, "int4-weight-only", target=target), x)
+    assert_same(file, model, x, tolerance=1e-5)
+    (scales,) = [each for each in onnx.load(path).graph.initializer if "weight_scale" in each.name]
+    assert (onnx.numpy_helper.to_array(scales).min() > 0) == (target == "tensorrt")

@@ -43,3 +43,17 @@ def test_folding(device, by_reference, shape, with_bias, affine):
         return outputs, torch.autograd.grad(total, leaves)
 
     torch.testing.assert_close(fold(), by_reference(fold), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("lopsided", [False, True])
+@pytest.mark.parametrize(("shape", "size"), [((37, 96), 32), ((3, 16), 16), ((3, 4096), 2048)])
+def test_groups_are_exact(device, dtype, by_reference, shape, size, lopsided):
+    grid = WeightGrid(4, 7, 0, size, lopsided=lopsided)
+    weight = weight_of(shape, device, dtype)
+    weight[1] = weight[1].abs() + 1
+    rounded, _ = fake.layer_parameters(weight.requires_grad_(), None, grid, None)
+    expected, _ = by_reference(fake.layer_parameters, weight, None, grid, None)
+    assert type(rounded.grad_fn) is not type(expected.grad_fn)
+    assert torch.equal(rounded, expected)
+    grad = torch.randn_like(weight)
+    assert torch.equal(torch.autograd.grad(rounded, weight, grad)[0], grad)

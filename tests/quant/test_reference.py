@@ -128,3 +128,24 @@ def test_statistics_skip_only_the_channels_that_are_not_finite():
     batch = torch.tensor([[2.0, math.nan, 2.0], [3.0, 3.0, math.inf]])
     reference.move_statistics(mean, var, batch, 0.5)
     assert (mean.tolist(), var.tolist()) == ([1, 0, 0], [2, 1, 1])
+
+
+def test_lopsided_groups_turn_the_extra_code_to_their_largest_weight():
+    weight = torch.zeros(4, 16)
+    weight[:3, :2] = torch.tensor([[-8.0, 3.0], [16.0, -6.0], [7.0, -7.0]])
+    codes, scale = reference.quantize_weight(weight, WeightGrid(4, 7, 0, 16, lopsided=True))
+    assert scale.flatten()[:3].tolist() == [1, -2, 1]
+    assert codes[:, 0, :2].tolist() == [[-8, 3], [-8, 3], [7, -7], [0, 0]]
+
+
+@pytest.mark.parametrize("qmax", [1, 3, 7])
+def test_lopsided_groups_clip_nothing_and_round_better(qmax):
+    weight, errors = torch.randn(256, 64), []
+    for lopsided in (False, True):
+        grid = WeightGrid(4, qmax, 0, 32, lopsided=lopsided)
+        codes, scale = reference.quantize_weight(weight, grid)
+        assert (codes.min(), codes.max()) == (grid.qmin, qmax)
+        error = codes * scale - weight.view(256, 2, 32)
+        assert (error.abs() <= 0.5001 * scale.abs()).all()
+        errors.append(error.square().mean())
+    assert errors[1] < 0.85 * errors[0]

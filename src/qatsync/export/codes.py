@@ -34,7 +34,9 @@ class Codes:
             codes, scale = codes.reshape(weight.shape), scale.squeeze(2 - grid.axis)
         if factor is not None:
             factor = factor.view(-1, *[1] * (weight.dim() - 1))
-            codes, scale = codes * factor.sign(), (scale * factor.abs()).clamp(min=SMALLEST_SCALE)
+            scale = scale * factor
+            if not grid.lopsided:  # whose lowest code has no opposite
+                codes, scale = codes * factor.sign(), scale.abs().clamp(min=SMALLEST_SCALE)
         return cls(codes.to(torch.int8).numpy(), scale.numpy(), grid.group_size)
 
     def transposed(self, order: list[int]) -> Self:

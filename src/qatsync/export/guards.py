@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qatsync._torch_private import assumed_conditions
+
 
 def unproven_sizes(program: torch.export.ExportedProgram) -> Iterator[tuple[str, int]]:
     """Names of dynamic axes, each with the size nearest the example's that breaks an assumption."""
@@ -17,9 +19,7 @@ def unproven_sizes(program: torch.export.ExportedProgram) -> Iterator[tuple[str,
     if not nodes:
         return
     example = {node.expr: node.hint for node in nodes if node.expr.is_Symbol}
-    env = nodes[0].shape_env
-    assumed = itertools.chain(env.guards, *env.deferred_runtime_asserts.values())
-    for condition in {env.replace(each.expr) for each in assumed}:
+    for condition in assumed_conditions(nodes[0]):
         if condition.free_symbols <= example.keys():
             for symbol in condition.free_symbols:
                 if (size := _breaking(condition, symbol, example)) is not None:

@@ -16,7 +16,7 @@ from qatsync.export.runtime import Exported
 from qatsync.export.snapshot import snapshot
 from qatsync.export.trace import Trace, trace
 from qatsync.model.state import roots
-from qatsync.model.wrappers import unwrap
+from qatsync.parallel.wrappers import unwrap
 
 
 def write(

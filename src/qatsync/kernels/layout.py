@@ -1,7 +1,13 @@
-"""Elementwise kernels walk memory in order, whatever the order of the axes."""
+"""What kernels need to know of a tensor. They walk memory in order, whatever that of the axes."""
 
 import torch
 from torch import Tensor
+
+
+def result_dtype(weight: Tensor) -> torch.dtype:
+    """What autocast would cast a weight to."""
+    kind = "cuda" if weight.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
 
 
 def is_dense(x: Tensor) -> bool:

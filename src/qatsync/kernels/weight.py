@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qatsync.kernels.launch import launch
+from qatsync.kernels.layout import result_dtype
 from qatsync.kernels.rounding import SMALLEST_SCALE, divide, round_half_even
 
 
@@ -115,15 +116,10 @@ def _launch(kernel: Any, tensors: tuple[Any, ...], eps: float, qmax: int) -> Non
     launch(kernel, channels, (*tensors, eps, width), (qmax, 128 if width <= 256 else 1024))
 
 
-def _result_dtype(weight: Tensor) -> torch.dtype:
-    kind = "cuda" if weight.is_cuda else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-
-
 class _Round(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, qmax: int) -> Tensor:
-        out = torch.empty_like(weight, dtype=_result_dtype(weight))
+        out = torch.empty_like(weight, dtype=result_dtype(weight))
         _launch(_forward, (weight, None, None, None, None, None, out, None), 0.0, qmax)
         return out
 
@@ -135,7 +131,7 @@ class _Round(torch.autograd.Function):
 class _RoundAndFold(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, eps: float, qmax: int, weight: Tensor, *vectors: Any) -> Any:
-        dtype = _result_dtype(weight)
+        dtype = result_dtype(weight)
         out, shift = (
             torch.empty_like(weight, dtype=dtype),
             weight.new_empty(weight.shape[0], dtype=dtype),

@@ -9,7 +9,7 @@ from qatsync.model.notices import warn_once
 from qatsync.model.plan import Site, Step
 from qatsync.quant import fake
 from qatsync.quant.learned import Clip
-from qatsync.quant.reference import Clamp, Norm, clamped
+from qatsync.quant.reference import Clamp, Norm
 
 if TYPE_CHECKING:
     from qatsync.model.frame import Frame
@@ -110,30 +110,3 @@ def clip_of(frame: "Frame", step: Step, weight: Tensor) -> Clip | None:
     first = len(root.qatsync_ranges)
     nudge = root.qatsync_nudges[first + clips.start : first + clips.stop]
     return Clip(root.qatsync_clips[clips.start : clips.stop], nudge.to(weight.device))
-
-
-class Watching(Arithmetic):
-    """The float model, with ``see`` called on whatever would be quantized over a range."""
-
-    quantizes = False
-
-    def see(self, frame: "Frame", site: Site, x: Tensor) -> None:
-        raise NotImplementedError
-
-    def activation(
-        self,
-        frame: "Frame",
-        site: Site,
-        x: Tensor,
-        clamp: Clamp | None = None,
-        in_place: bool = False,
-    ) -> Tensor:
-        x = clamped(x, clamp, in_place)
-        if not site.grid.dynamic_dims:
-            self.see(frame, site, x)
-        return x
-
-    def parameters(
-        self, frame: "Frame", step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None
-    ) -> tuple[Tensor, Tensor | None]:
-        return weight, bias

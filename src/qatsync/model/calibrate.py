@@ -10,20 +10,24 @@ from torch import Tensor, nn
 
 from qatsync._torch_private import tree_leaves
 from qatsync.model import agreement
-from qatsync.model.arithmetic import Watching, clip_of
+from qatsync.model.arithmetic import Arithmetic, clip_of
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Site, Step
 from qatsync.model.preserve import modes_kept
 from qatsync.model.state import Root, computing_with, roots
 from qatsync.quant import fake, histogram, ranges, reference
-from qatsync.quant.reference import Norm
+from qatsync.quant.reference import Clamp, Norm
 
 METHODS = ("minmax", "percentile", "mse")
 # Attributes of the root, and not of the watcher, so that DataParallel merges its replicas' copies.
 _RULES = {"_qatsync_seen": "max", "_qatsync_counts": "sum", "_qatsync_best_clips": "max"}
 
 
-class _Calibration(Watching):
+class _Calibration(Arithmetic):
+    """The float model, which records whatever would be quantized over a range."""
+
+    quantizes = False
+
     def enter(self, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The last row is for the model's inputs, since biases make sites non-zero whatever comes.
         for value in tree_leaves((args, kwargs)):
@@ -32,14 +36,22 @@ class _Calibration(Watching):
                     value if value.is_floating_point() else value.float(), root._qatsync_seen, -1
                 )
 
-    def see(self, frame: Frame, site: Site, x: Tensor) -> None:
-        root = frame.root
-        fake.observe(x, root._qatsync_seen, site.row)
-        if root._qatsync_counts.shape[1] == histogram.BINS:
+    def activation(
+        self,
+        frame: Frame,
+        site: Site,
+        x: Tensor,
+        clamp: Clamp | None = None,
+        in_place: bool = False,
+    ) -> Tensor:
+        x, counts = reference.clamped(x, clamp, in_place), frame.root._qatsync_counts
+        if site.grid.dynamic_dims:
+            return x
+        fake.observe(x, frame.root._qatsync_seen, site.row)
+        if counts.shape[1] == histogram.BINS:
             within = x.clamp(*site.limits).where(x.isfinite(), x)
-            root._qatsync_counts[site.row] += histogram.count(within).to(
-                root._qatsync_counts.device
-            )
+            counts[site.row] += histogram.count(within).to(counts.device)
+        return x
 
     def parameters(
         self, frame: Frame, step: Step, weight: Tensor, bias: Tensor | None, norm: Norm | None

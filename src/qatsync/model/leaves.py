@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from qatsync import _torch_private as private
 from qatsync.model import folding
+from qatsync.model.ops import OPS
 
 if TYPE_CHECKING:
     from qatsync.model.frame import Frame
@@ -26,15 +27,21 @@ def _conv(m: Any, x: Tensor) -> Call:
     return F.conv2d, x, m.weight, m.bias, m.stride, m.padding, m.dilation, m.groups
 
 
-def _fixed_norm(m: Any, x: Tensor) -> Call:
-    if m.training or folding.dim(x) != 4 or (mean := m.running_mean) is None:
+def _norm(m: Any, x: Tensor) -> Call:
+    if folding.dim(x) != 4 or (mean := m.running_mean) is None:
         return None
-    return F.batch_norm, x, mean, m.running_var, m.weight, m.bias, False, 0.0, m.eps
+    if not m.training:
+        return F.batch_norm, x, mean, m.running_var, m.weight, m.bias, False, 0.0, m.eps
+    count = m.num_batches_tracked
+    if count is None or m.momentum is None or not m.track_running_stats or private.in_backward():
+        return None
+    count.add_(1)
+    return F.batch_norm, x, mean, m.running_var, m.weight, m.bias, True, m.momentum, m.eps
 
 
 _CALLS: dict[type, Callable[[Any, Tensor], Call]] = {
     nn.Conv2d: _conv,
-    nn.BatchNorm2d: _fixed_norm,
+    nn.BatchNorm2d: _norm,
     nn.Linear: lambda m, x: (F.linear, x, m.weight, m.bias),
     nn.ReLU: lambda m, x: (F.relu, x, m.inplace),
     nn.ReLU6: lambda m, x: (F.hardtanh, x, m.min_val, m.max_val, m.inplace),
@@ -43,12 +50,19 @@ _CALLS: dict[type, Callable[[Any, Tensor], Call]] = {
 _FORWARDS = {cls: cls.forward for cls in _CALLS}  # type: ignore[attr-defined]
 
 
+def _can_count(frame: "Frame") -> bool:
+    """Whether a batch that ``_norm`` counts is sure to be run here, and to move the statistics."""
+    return not frame.module.training or (F.batch_norm in OPS and not frame.state.frozen_batch_norm)
+
+
 def run(frame: "Frame", x: Any) -> Tensor | None:
     """The output of the frame's module, if it is such a layer and the only mode is its caller's."""
     cls = type(frame.module)
     if torch.compiler.is_compiling() or cls.forward is not _FORWARDS.get(cls):
         return None
     if private.mode_count() != 1 or not isinstance(x, Tensor):
+        return None
+    if cls is nn.BatchNorm2d and not _can_count(frame):
         return None
     caller = private.pop_mode()
     try:

@@ -15,8 +15,8 @@ from qatsync.model.scopes import place_modules
 from qatsync.model.state import State, attach
 from qatsync.model.summary import Summary, list_layers
 from qatsync.model.survey import add_unreached_layers, survey
-from qatsync.model.wrappers import unwrap
 from qatsync.parallel.workers import Workers
+from qatsync.parallel.wrappers import unwrap
 from qatsync.quant.recipe import Recipe, check_overrides, get_recipe
 from qatsync.quant.targets import get_target
 

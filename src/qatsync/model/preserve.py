@@ -1,7 +1,5 @@
 """Running a model without leaving a trace in it."""
 
-import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qatsync._random_state import random_state_kept
 from qatsync._torch_private import tree_leaves
 from qatsync.model.methods import WANTED_MODE
 
@@ -32,8 +31,9 @@ def untouched(model: nn.Module) -> Iterator[None]:
     """Undo what forward does to attributes, buffers and the random state."""
     containers = [(held, held.copy()) for module in model.modules() for held in _containers(module)]
     buffers = [(t, t.detach().clone()) for t in own_tensors(model) if t.layout == torch.strided]
+    devices = {t.device for t in chain(model.parameters(), model.buffers())}
     try:
-        with _random_state_kept(model):
+        with random_state_kept(devices, model.modules()):
             yield
     finally:
         for held, before in containers:
@@ -56,26 +56,6 @@ def own_tensors(model: nn.Module) -> list[Tensor]:
 def _containers(module: nn.Module) -> list[Any]:
     attributes = vars(module)
     return [attributes, *(held for held in attributes.values() if type(held) in (list, dict, set))]
-
-
-@contextmanager
-def _random_state_kept(model: nn.Module) -> Iterator[None]:
-    devices = {t.device for t in chain(model.parameters(), model.buffers())}
-    accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
-    numpy = sys.modules.get("numpy")
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    generators = [(g, g.get_state()) for g in attributes if isinstance(g, torch.Generator)]
-    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
-    try:
-        kind = accelerators[0].type if accelerators else "cuda"
-        with torch.random.fork_rng(accelerators, device_type=kind):
-            yield
-    finally:
-        random.setstate(python_state)
-        for generator, state in generators:
-            generator.set_state(state)
-        if numpy:
-            numpy.random.set_state(numpy_state)
 
 
 @contextmanager

@@ -30,7 +30,8 @@ def batch_norm(
         bias = None if bias is None else bias.to(wide)
         return _Synced.apply(x, weight, bias, eps, workers, f"the batch norm '{name}'")
     batch = like.new_zeros(2, x.shape[1])
-    y = F.batch_norm(x, batch[0], batch[1], weight, bias, True, 1.0, eps)
+    mean, var = batch.unbind()
+    y = F.batch_norm(x, mean, var, weight, bias, True, 1.0, eps)
     return y, batch if x.numel() else None
 
 

@@ -122,10 +122,11 @@ def layer_parameters(
     clip: Clip | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """See ``reference.layer_parameters``."""
-    if _kernels_take(weight) and grid.axis == 0 and grid.group_size is None and clip is None:
-        kernel = _kernel("weight")
-        if kernel.has_dense_rows(weight):
+    if _kernels_take(weight) and grid.axis == 0 and clip is None:
+        if grid.group_size is None and (kernel := _kernel("weight")).has_dense_rows(weight):
             return kernel.layer_parameters(weight, bias, grid.qmax, norm)
+        if grid.group_size is not None and norm is None and weight.is_contiguous():
+            return _kernel("groups").rounded(weight, grid.group_size, grid.qmin, grid.qmax), bias
     return reference.layer_parameters(weight, bias, grid, norm, clip)
 
 

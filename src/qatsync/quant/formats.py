@@ -6,13 +6,13 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Weights:
-    """Symmetric integer weights, with one scale ``per`` tensor, output channel or group.
+    """Integer weights without a zero point, and one scale ``per`` tensor, output channel or group.
 
     A group is ``group_size`` consecutive input features of one output channel. Convolutions, and
     layers whose input size is no multiple of it, get a scale per channel instead.
 
-    The largest weight gets the top code. With ``learned``, each channel's scales are narrowed by a
-    ratio that the optimizer trains, and larger weights are clipped.
+    No weight is clipped. With ``learned``, each channel's scales are narrowed by a ratio that the
+    optimizer trains, and the largest weights are.
     """
 
     bits: int = 8
@@ -65,10 +65,16 @@ class Grid:
 
 @dataclass(frozen=True)
 class WeightGrid:
-    """The codes of a weight, from ``-qmax`` to ``qmax``, and which elements share a scale."""
+    """The codes of a weight, from ``qmin`` to ``qmax``, and which elements share a scale."""
 
     bits: int
     qmax: int
     axis: int | None  # of the output channels; None for one scale in all
     group_size: int | None = None
     learned: bool = False
+    # The code -qmax - 1 is used too, and a scale's sign turns it towards the largest weight.
+    lopsided: bool = False
+
+    @property
+    def qmin(self) -> int:
+        return -self.qmax - self.lopsided

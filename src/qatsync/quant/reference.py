@@ -117,10 +117,8 @@ class _FakeQuantize(torch.autograd.Function):
             y, passes = torch.where(quantized, y, x), passes | ~quantized
         slope = []
         if nudge is not None:
-            slope, ctx.nudge_shape = (
-                [torch.where(passes, y - x, y)],
-                nudge.shape,
-            )  # dy / dlog(scale)
+            slope.append(torch.where(passes, y - x, y))  # dy / dlog(scale)
+            ctx.nudge_shape = nudge.shape
         if clamp is not None:
             cut = given <= clamp[0]
             passes = passes & ~(cut if clamp[1] == math.inf else cut | (given >= clamp[1]))
@@ -176,12 +174,25 @@ def quantize_weight(
     With groups, both have the input axis split into ``(groups, group_size)``.
     """
     weight, shared, channels = _grouped(widened(weight.detach()), grid)
-    largest = weight.abs().amax(shared, keepdim=True)
-    if clip is not None:
-        largest = largest * clip.to(largest).view(channels)
-    scale = _divide(largest, grid.qmax).clamp(min=SMALLEST_SCALE)
+    ratio = None if clip is None else clip.to(weight).view(channels)
+    scale = _weight_scale(weight, shared, grid, ratio)
     codes = torch.round(weight / scale)
-    return codes if clip is None else codes.clamp(-grid.qmax, grid.qmax), scale
+    return codes if clip is None else codes.clamp(grid.qmin, grid.qmax), scale
+
+
+def _weight_scale(
+    weight: Tensor, shared: list[int], grid: WeightGrid, ratio: Tensor | None
+) -> Tensor:
+    if not grid.lopsided:
+        largest = weight.abs().amax(shared, keepdim=True)
+        largest = largest if ratio is None else largest * ratio
+        return _divide(largest, grid.qmax).clamp(min=SMALLEST_SCALE)
+    # The finest scale that holds both ends. When its sign flips, neither has the extra code.
+    down, up = -weight.amin(shared, keepdim=True), weight.amax(shared, keepdim=True)
+    far, near = torch.maximum(down, up), torch.minimum(down, up)
+    size = torch.maximum(_divide(far, -grid.qmin), _divide(near, grid.qmax))
+    size = (size if ratio is None else size * ratio).clamp(min=SMALLEST_SCALE)
+    return torch.where(up > down, -size, size)
 
 
 def fake_quantize_weight(weight: Tensor, grid: WeightGrid, clip: Clip | None = None) -> Tensor:
@@ -194,9 +205,9 @@ def fake_quantize_weight(weight: Tensor, grid: WeightGrid, clip: Clip | None = N
         rounded = rounded if grid.group_size is None else rounded.reshape(weight.shape)
         return rounded.to(weight.dtype) + (weight - weight.detach())
     grouped, _, channels = _grouped(weight, grid)
-    top = scale.new_full((), grid.qmax)
+    ends = [scale.new_full((), end) for end in (grid.qmin, grid.qmax, math.inf)]
     nudge = None if clip.nudge is None else clip.nudge.view(channels)
-    rounded = round_to(grouped, [scale, -top, top, top * math.inf], nudge, None)
+    rounded = round_to(grouped, [scale, *ends], nudge, None)
     return rounded if grid.group_size is None else rounded.reshape(weight.shape)
 
 

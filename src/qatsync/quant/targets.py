@@ -1,6 +1,6 @@
 """What each runtime needs from a quantized graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qatsync.quant.formats import Activations, Grid, WeightGrid, Weights
 
@@ -12,6 +12,7 @@ class Target:
     both_sides: bool
     signed_activations: bool
     weight_limit: int
+    negative_scales: bool = False  # whether a group of weights may have one
 
     def activation_grid(self, activations: Activations, sample_dims: int) -> Grid:
         codes = 2**activations.bits
@@ -24,14 +25,19 @@ class Target:
         if weights.per == "tensor":
             return WeightGrid(weights.bits, qmax, None, None, weights.learned)
         size = weights.group_size
-        grouped = weights.per == "group" and len(shape) == 2 and shape[1 - axis] % size == 0
-        return WeightGrid(weights.bits, qmax, axis, size if grouped else None, weights.learned)
+        if weights.per == "channel" or len(shape) != 2 or shape[1 - axis] % size:
+            return WeightGrid(weights.bits, qmax, axis, None, weights.learned)
+        lopsided = self.negative_scales and weights.bits < 8
+        return WeightGrid(weights.bits, qmax, axis, size, weights.learned, lopsided)
 
 
+# Without VNNI, x86 adds two uint8 x int8 products in 16 bits, and 2 * 255 * 64 just fits.
+_ONNX_RUNTIME = Target(
+    "onnxruntime", both_sides=True, signed_activations=False, weight_limit=64, negative_scales=True
+)
 _TARGETS = (
-    # Without VNNI, x86 adds two uint8 x int8 products in 16 bits, and 2 * 255 * 64 just fits.
-    Target("onnxruntime", both_sides=True, signed_activations=False, weight_limit=64),
-    Target("onnxruntime-vnni", both_sides=True, signed_activations=False, weight_limit=127),
+    _ONNX_RUNTIME,
+    replace(_ONNX_RUNTIME, name="onnxruntime-vnni", weight_limit=127),
     Target("tensorrt", both_sides=False, signed_activations=True, weight_limit=127),
 )
 TARGETS = {target.name: target for target in _TARGETS}

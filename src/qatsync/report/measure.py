@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._examples import as_call, copied
-from qatsync._torch_private import tree_leaves
+from qatsync.export import trees
 from qatsync.model.arithmetic import Arithmetic
 from qatsync.model.preserve import untouched
 from qatsync.model.state import Root, computing_with, roots
 from qatsync.model.summary import summary
-from qatsync.model.wrappers import unwrap
+from qatsync.parallel.wrappers import unwrap
 from qatsync.quant import histogram
 from qatsync.report.probes import Only, Survey, Tally
 from qatsync.report.result import Report
@@ -73,18 +73,9 @@ def _outputs(
     with computing_with(root, arithmetic), torch.random.fork_rng([]):
         for batch in batches:
             args, kwargs = copied(as_call(batch))
-            outputs.append(_floats(model(*args, **kwargs)))
+            tensors = trees.tensors(model(*args, **kwargs))
+            outputs.append([tensor for tensor in tensors if tensor.is_floating_point()])
     return outputs
-
-
-def _floats(output: Any) -> list[Tensor]:
-    found = []
-    for leaf in tree_leaves(output):
-        if isinstance(leaf, Tensor) and leaf.is_floating_point():
-            found.append(leaf)
-        elif hasattr(leaf, "__dataclass_fields__"):
-            found += _floats(vars(leaf))
-    return found
 
 
 def _relative_error(actual: list[list[Tensor]], exact: list[list[Tensor]]) -> float:

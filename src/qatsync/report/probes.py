@@ -96,6 +96,6 @@ class Survey(Only):
             return
         clip = clip_of(frame, step, weight)
         codes, scale = reference.quantize_weight(weight, step.weight, clip and clip.ratio)
-        top = scale.max().item() * step.weight.qmax
+        top = scale.abs().max().item() * -step.weight.qmin
         tally = self.tallies.setdefault(step.name, Tally("weight", step.weight.bits, (-top, top)))
-        tally.add(reference.widened(weight).reshape(codes.shape), codes * scale, scale)
+        tally.add(reference.widened(weight).reshape(codes.shape), codes * scale, scale.abs())

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -96,14 +97,16 @@ def test_a_state_whose_axis_needs_a_trial(device):
 
 def test_the_model_the_example_and_the_random_state_are_untouched():
     def forward(self, x):
-        self.log.append(self.inner(x.relu_()) + random.random())
+        self.log.append(self.inner(x.relu_()) + random.random() + np.random.rand())
         return self.log[-1].softmax(0)
 
     inner = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout())
     model, x = Net(forward, inner=inner, log=[]), torch.randn(4, 3)
     before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
     attributes, python_state = [dict(vars(m)) for m in model.modules()], random.getstate()
+    np.random.seed(0)
     assert not qatsync.check(model, x).ok
+    assert np.random.rand() == np.random.RandomState(0).rand()
     after = model.state_dict(), x, torch.get_rng_state()
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert [vars(module) for module in model.modules()] == attributes

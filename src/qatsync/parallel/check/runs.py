@@ -1,6 +1,7 @@
 """Running a copy of the model on some rows, and recording what happened."""
 
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qatsync._random_state import random_state_kept
 from qatsync._torch_private import BatchNorm
 from qatsync.parallel.check.clone import clone
 from qatsync.parallel.check.snapshot import Snapshot, snapshot
@@ -17,7 +19,6 @@ from qatsync.parallel.check.steady import Statistics, Steady, steady_layers
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.call import Call
 from qatsync.parallel.data_parallel.split import Layout, Share
-from qatsync.parallel.data_parallel.trial import random_state_kept
 
 
 class Event(NamedTuple):
@@ -84,7 +85,7 @@ class Experiment:
             for _ in range(times):
                 args, kwargs = self.arguments(rows)
                 steady = Steady(whole.statistics if whole else None, lambda: run.stack[-1])
-                with seeded(seed, self.device), steady:
+                with seeded(seed, self.device, model), steady:
                     run.output = model(*args, **kwargs)
                 run.statistics, run.batch_dependent = steady.statistics, steady.batch_dependent
         except Exception as error:
@@ -135,10 +136,16 @@ def synced_modules(model: nn.Module) -> set[str]:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device, model: nn.Module) -> Iterator[None]:
     """Start from this seed, and leave the caller's random state as it was."""
-    with random_state_kept(device):
+    with random_state_kept([device], model.modules()):
         random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed)
+        for module in model.modules():
+            for generator in vars(module).values():
+                if isinstance(generator, torch.Generator):
+                    generator.manual_seed(seed)
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
             with torch.accelerator.device_index(device.index):

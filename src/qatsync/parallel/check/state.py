@@ -6,12 +6,12 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from qatsync._torch_private import module_tables
+from qatsync._torch_private import NormBase, module_tables
 from qatsync.parallel.check.findings import DDP, EVERY_WRAPPER, TORCH_DP, Finding
 from qatsync.parallel.check.runs import Experiment, Run, seeded, synced_modules
 from qatsync.parallel.check.snapshot import replaced, same_contents, snapshot
 from qatsync.parallel.data_parallel import trees
-from qatsync.parallel.data_parallel.rules import Rules, inherits
+from qatsync.parallel.data_parallel.rules import Rules
 
 _FILLED = "until forward fills it, which under DDP every rank must do in the same step"
 _FINAL_SHAPE = "Register it with its final shape, or run one forward before wrapping the model."
@@ -22,7 +22,7 @@ def _state(model: nn.Module) -> Iterator[tuple[str, str, str, Tensor | None]]:
         parameters, buffers, _ = module_tables(module)
         yield from ((name, "parameter", key, p) for key, p in parameters.items() if p is not None)
         # A norm layer that tracks nothing has None for its statistics, for good.
-        tracks = not inherits(type(module), "_NormBase") or module.track_running_stats
+        tracks = not isinstance(module, NormBase) or module.track_running_stats
         yield from ((name, "buffer", k, b) for k, b in buffers.items() if b is not None or tracks)
 
 
@@ -109,7 +109,7 @@ def unsynced_batch_norm(model: nn.Module, chunks: Sequence[Run]) -> Iterator[Fin
 def unused_parameters(experiment: Experiment) -> Iterator[Finding]:
     model = experiment.copy()
     args, kwargs = experiment.arguments(range(experiment.layout.rows))
-    with seeded(0, experiment.device), torch.enable_grad():
+    with seeded(0, experiment.device, model), torch.enable_grad():
         results = trees.tensors(model(*args, **kwargs))
         returned = set(map(id, results))
         # The loss may use an attribute, too.

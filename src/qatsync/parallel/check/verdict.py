@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatsync._torch_private import compiled_original
 from qatsync.parallel.check import outputs, state
 from qatsync.parallel.check.example import equal_rows, require_success, set_up
 from qatsync.parallel.check.findings import EVERY_WRAPPER, Finding, Result
 from qatsync.parallel.check.runs import Experiment
-from qatsync.parallel.data_parallel import DataParallel
 from qatsync.parallel.data_parallel.rules import validate
 from qatsync.parallel.data_parallel.split import SAMPLES, shares
 from qatsync.parallel.data_parallel.trees import AUTO
+from qatsync.parallel.wrappers import layers
 
 
 def check(
@@ -83,15 +82,11 @@ def _run(experiment: Experiment, workers: int, dim: int) -> Iterator[Finding]:
 
 
 def _unwrap(model: nn.Module, dim: int | None, in_dims: Any) -> tuple[nn.Module, int, Any]:
-    while True:
-        if isinstance(model, (DataParallel, nn.DataParallel, nn.parallel.DistributedDataParallel)):
-            dim = getattr(model, "dim", None) if dim is None else dim
-            in_dims = getattr(model, "in_dims", None) if in_dims is None else in_dims
-            model = model.module
-        elif (original := compiled_original(model)) is not None:
-            model = original
-        else:
-            return model, dim or 0, in_dims
+    *wrappers, model = layers(model)
+    for settings in map(vars, wrappers):
+        dim = settings.get("dim") if dim is None else dim
+        in_dims = settings.get("in_dims") if in_dims is None else in_dims
+    return model, dim or 0, in_dims
 
 
 def _home(model: nn.Module) -> torch.device:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from qatsync._torch_private import forward_hook_tables
+from qatsync import _torch_private as private
 from qatsync.parallel.data_parallel.rebind import Pair
 from qatsync.parallel.data_parallel.trees import AUTO
 
@@ -27,7 +27,7 @@ def validate(spec: Any, words: tuple[str | None, ...], argument: str) -> None:
 
 
 def inherits(kind: type, class_name: str) -> bool:
-    """By name, for torch's private base classes and for those of deprecated packages."""
+    """By name, for the classes of torch.ao, which is deprecated and so never imported."""
     return any(
         base.__name__ == class_name and base.__module__.startswith("torch") for base in kind.__mro__
     )
@@ -36,19 +36,19 @@ def inherits(kind: type, class_name: str) -> bool:
 def known_rules(module: nn.Module) -> Iterator[tuple[str, str]]:
     """Rules for the state of torch's own layers. "first" is for what every replica agrees on."""
     kind = type(module)
-    if inherits(kind, "_BatchNorm"):
+    if isinstance(module, private.BatchNorm):
         yield from ((name, "first") for name in _STATISTICS)
-    elif inherits(kind, "_InstanceNorm"):
+    elif isinstance(module, private.InstanceNorm):
         yield from ((name, "mean") for name in _STATISTICS[:2])
-    elif inherits(kind, "_SpectralNorm"):
-        yield from (("_u", "first"), ("_v", "first"))
+    elif isinstance(module, private.SpectralNorm):
+        yield from ((name, "first") for name in private.SPECTRAL_VECTORS)
     elif inherits(kind, "MinMaxObserver") or inherits(kind, "PerChannelMinMaxObserver"):
         yield from (("min_val", "min"), ("max_val", "max"))
     elif inherits(kind, "FakeQuantizeBase"):
         yield from (("scale", "first"), ("zero_point", "first"))
     elif isinstance(module, nn.RNNBase):
-        yield from (("_flat_weights", "first"), ("_flat_weight_refs", "first"))
-    for hook in forward_hook_tables(module)[0].values():
+        yield from ((name, "first") for name in private.RNN_WEIGHT_LISTS)
+    for hook in private.forward_hook_tables(module)[0].values():
         if isinstance(hook, (WeightNorm, SpectralNorm)):
             yield from ((hook.name + suffix, "first") for suffix in ("", "_u", "_v"))
 

@@ -22,7 +22,7 @@ from qatsync.parallel.data_parallel.replicas import Replicas
 from qatsync.parallel.data_parallel.seat import Seat
 from qatsync.parallel.data_parallel.shared import Arguments, SharedObjects
 from qatsync.parallel.data_parallel.split import Layout, shares
-from qatsync.parallel.data_parallel.threads import Workers
+from qatsync.parallel.data_parallel.threads import Threads
 from qatsync.parallel.data_parallel.trees import AUTO
 from qatsync.parallel.data_parallel.trial import OUTPUT, Trial
 from qatsync.parallel.data_parallel.visit import Visit
@@ -65,7 +65,7 @@ class Runner:
         self.out_dims = AUTO if out_dims is None else out_dims
         self.warn = Warner()
         self.replicas = Replicas(devices, merge)
-        self.workers = Workers()
+        self.threads = Threads()
         self.layouts = Layouts(self.warn)
         self.axes = Axes(dim, self.warn)
         self.folded = Folded(self.warn)
@@ -172,7 +172,7 @@ class Runner:
             mode = WholeBatch(seat if self.sync else None)
             jobs.append(partial(mode.call, visit.replica.root, *parts[index]))
         try:
-            return self.workers.run(jobs, devices, meeting)
+            return self.threads.run(jobs, devices, meeting)
         except BaseException as error:
             self.replicas.unsettle([])  # they may hold half of a call's writes
             error.add_note(f"DataParallel split {layout.describe()}; in_dims overrides that.")

@@ -49,7 +49,7 @@ class CallerState:
             stack.enter_context(private.modes_pushed(*self._modes))
 
 
-class Workers:
+class Threads:
     """The first job runs on the calling thread, and each other one on a thread of its own."""
 
     def __init__(self) -> None:

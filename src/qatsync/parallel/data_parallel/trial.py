@@ -1,13 +1,12 @@
 """A forward on a few rows, in a replica that is thrown away, to learn what shapes cannot tell."""
 
-import random
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from qatsync._random_state import random_state_kept
 from qatsync._torch_private import forward_hook_tables
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.call import Call
@@ -80,7 +79,7 @@ class Trial:
                 for key in [key for key, hook in table.items() if not _is_torchs(hook)]:
                     del table[key]
         with (
-            random_state_kept(home),
+            random_state_kept([home], replica.modules.values()),
             warnings.catch_warnings(action="ignore"),
             shield_from_checkpoint(),
         ):
@@ -91,16 +90,6 @@ class Trial:
             except Exception:
                 return None
         return {write.name: write.value for _, write in visit.writes()} | {OUTPUT: output}
-
-
-@contextmanager
-def random_state_kept(device: torch.device) -> Iterator[None]:
-    state, accelerators = random.getstate(), [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-        try:
-            yield
-        finally:
-            random.setstate(state)
 
 
 def _is_torchs(hook: Any) -> bool:
