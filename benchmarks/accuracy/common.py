@@ -1,5 +1,6 @@
 """What the accuracy benchmarks share: one training loop for every tool, and one line per result."""
 
+import itertools
 import json
 import math
 import tempfile
@@ -44,6 +45,12 @@ def train(model, loss_of, batches, lr):
     return model.eval()
 
 
+def combinations(args, *names):
+    """Every combination of the values that these flags were given."""
+    for values in itertools.product(*(getattr(args, name) for name in names)):
+        yield dict(zip(names, values, strict=True))
+
+
 def exported(model, example):
     """The model as ONNX Runtime runs it, and the size of its file."""
     with tempfile.TemporaryDirectory() as folder:
@@ -52,9 +59,5 @@ def exported(model, example):
 
 
 def say(**result):
-    print(
-        json.dumps(
-            {k: round(v, 3) if isinstance(v, float) and v > 1 else v for k, v in result.items()}
-        ),
-        flush=True,
-    )
+    short = {k: float(f"{v:.5g}") if isinstance(v, float) else v for k, v in result.items()}
+    print(json.dumps(short), flush=True)

@@ -1,39 +1,43 @@
 """QAT of a CIFAR-10 classifier by qatsync or by Brevitas, on the same data and steps.
 
-    python -m benchmarks.accuracy.images cifar10 runs/resnet18/float.pth --recipe w4a4 --epochs 8
+    python -m benchmarks.accuracy.images cifar10 resnet18/float.pth --recipe w4a4 --seed 0 1 2
 
-float.pth is what `qatsync train --float-epochs N` wrote. Both tools distil from that model and
-re-estimate batch norm. Brevitas quantizes only weights and the inputs of layers.
+Both tools distil from the float model, and re-estimate batch norm unless it is frozen. Brevitas
+quantizes only weights and the inputs of layers. Flags with several values run every combination.
 """
 
 import argparse
 import copy
+import time
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import qatsync
-from benchmarks.accuracy.common import DEVICE, autocast, exported, rate, say, shuffled
-from qatsync.train import checkpoint, zoo
-from qatsync.train.classifier import Description
-from qatsync.train.data import folder
-from qatsync.train.data.feed import Feed
-from qatsync.train.data.holdout import hold_out
-from qatsync.train.graph import GraphedStep
+from benchmarks.accuracy import cifar
+from benchmarks.accuracy.common import DEVICE, autocast, combinations, exported, say
+from qatsync import Activations, Recipe, Weights
 from qatsync.train.settings import Settings
 from qatsync.train.world import Placement, joined
 
+# What the named recipes were compared with.
+RIVALS = {
+    "int8-learned": Recipe(activations=Activations(learned=True)),
+    "w4a8-fixed": Recipe(Weights(4)),
+    "w4a4-fixed": Recipe(Weights(4), Activations(4), first_and_last=Recipe()),
+}
 
-def ours(model, recipe, batches):
-    qatsync.prepare(model, batches[0][:2], recipe)
-    with qatsync.calibrate(model, "minmax" if recipe == "int8" else "mse"):
+
+def ours(model, recipe, calibration, batches):
+    qatsync.prepare(model, batches[0][:2], RIVALS.get(recipe, recipe))
+    with qatsync.calibrate(model, calibration):
         for images in batches:
             model(images)
     return model
 
 
-def brevitas(model, recipe, batches):
+def brevitas(model, recipe, calibration, batches):
     from brevitas import nn as qnn
     from brevitas import quant
 
@@ -64,7 +68,7 @@ def brevitas(model, recipe, batches):
         model.set_submodule(name, new)
     with torch.no_grad():
         for images in [*batches, batches[0]]:
-            model.train()(images[:64])
+            in_training(model, frozen=True)(images[:64])
     return model
 
 
@@ -83,93 +87,72 @@ def _signed_inputs(model, layers, images):
     return signed
 
 
-def fit(model, teacher, batches, steps, lr):
-    now = torch.tensor(lr, device=DEVICE)
-    optimizer = torch.optim.Adam(model.parameters(), now, fused=True, capturable=DEVICE == "cuda")
+def in_training(model, frozen):
+    """Without dropout and stochastic depth, which would add more noise than rounding does."""
+    for module in model.train().modules():
+        if type(module).__name__ in ("Dropout", "StochasticDepth", "BatchNorm2d" * frozen):
+            module.eval()
+    return model
 
-    def step(given):
-        optimizer.zero_grad()
+
+def train(model, teacher, data, args, tool, lr, norm, seed, **_):
+    def step(images):
         with autocast():
             with torch.no_grad():
-                taught = teacher(given[0].images)
-            loss = qatsync.distillation_loss(model(given[0].images), taught)
+                taught = teacher(images)
+            loss = cifar.distance(model(images), taught)
         loss.backward()
-        optimizer.step()
 
-    run = GraphedStep(step, print) if DEVICE == "cuda" else step
-    model.train()
-    for index, batch in enumerate(batches):
-        optimizer.param_groups[0]["lr"].fill_(lr * rate(index, steps))
-        run([batch])
-
-
-def reestimate(model, batches, tool):
-    if tool == "brevitas":
-        return torch.optim.swa_utils.update_bn(batches, model)
-    with qatsync.reestimate_batch_norm(model):
-        for images in batches:
-            model(images)
-
-
-@torch.no_grad()
-def accuracy(model, feed):
-    hits = sum((model(images).argmax(1) == labels).sum() for images, labels in feed.validation())
-    return 100 * hits.item() / len(feed.val.labels)
-
-
-def feed_of(args, description, world):
-    train, val = (
-        folder.Folder(args.data / n, description.classes, print) for n in ("train", "test")
-    )
-    if args.tune:
-        train, val = hold_out(train, len(train.labels) // 10)
-    settings = Settings(augment="pad-crop-flip", random_erase=0.25, workers=4, eval_batch_size=250)
-    how, layout = description.preprocessing, torch.channels_last
-    feed = Feed(train, val, how, settings, world, lambda _: None, layout=layout)
-    feed.fill_cache(2**32)
-    return feed
+    if tool == "qatsync" and norm == "frozen":
+        qatsync.freeze(model)
+    in_training(model, norm == "frozen")
+    steps = int(args.epochs * data.size / args.batch_size)
+    batches = data.batches(steps, args.batch_size, seed)
+    cifar.fit(step, [cifar.adam(model.parameters(), lr)], batches, steps)
+    images = data.images(min(steps, 30), 101)
+    if norm == "live" and tool == "brevitas":
+        torch.optim.swa_utils.update_bn(images, model)
+    elif norm == "live":
+        with qatsync.reestimate_batch_norm(model):
+            for each in images:
+                model(each)
 
 
 def run(args, world):
-    saved = checkpoint.read(args.weights)
-    description = Description.from_dict(saved["description"])
-    teacher = zoo.create(description.model, len(description.classes), description.options)
-    teacher.load_state_dict(saved["model"])
-    teacher.to(DEVICE, memory_format=torch.channels_last).eval()
-    feed = feed_of(args, description, world)
-    count = len(feed.train.labels)
-
-    def batches(steps, seed):
-        order = shuffled(count, args.batch_size, steps, seed).cpu().numpy()
-        for first in range(0, steps, 50):  # another seed for the augmentation every so often
-            yield from feed.training(list(order[first : first + 50]), 1000 * seed + first)
-
-    ready = ours if args.tool == "qatsync" else brevitas
-    torch.manual_seed(args.seed)
-    model = ready(copy.deepcopy(teacher), args.recipe, [b.images for b in batches(4, 100)])
-    result = {"float": accuracy(teacher, feed), "untrained": accuracy(model.eval(), feed)}
-    steps = int(args.epochs * count / args.batch_size)
-    fit(model, teacher, batches(steps, args.seed), steps, args.lr)
-    reestimate(model, (b.images for b in batches(min(steps, 30), 101)), args.tool)
-    result["qat"] = accuracy(model.eval(), feed)
-    settings = {key: vars(args)[key] for key in ("recipe", "tool", "seed", "lr")}
-    say(model=description.model, **settings, **result)
-    if args.export:
-        onnx, size = exported(model, next(feed.validation()).images[:2])
-        say(model=description.model, **settings, exported=accuracy(onnx, feed), megabytes=size)
+    teacher, description = cifar.load(args.weights)
+    data = cifar.Data(args.data, description, world, args.tune)
+    exact, to_export = data.logits(teacher), []
+    for case in combinations(args, "tool", "recipe", "calibration", "norm", "lr", "seed"):
+        start = time.perf_counter()
+        torch.manual_seed(case["seed"])
+        ready = ours if case["tool"] == "qatsync" else brevitas
+        images = list(data.images(4, 200 + case["seed"]))
+        model = ready(copy.deepcopy(teacher), case["recipe"], case["calibration"], images)
+        result = {"float": data.accuracy(exact), "before": data.accuracy(data.logits(model.eval()))}
+        train(model, teacher, data, args, **case)
+        logits = data.logits(model.eval())
+        result |= {"qat": data.accuracy(logits), "kl": cifar.distance(logits, exact).item()}
+        say(model=description.model, **case, **result, seconds=time.perf_counter() - start)
+        to_export += [(case, model)] * (args.export and ready is ours)
+    torch.cuda.empty_cache()
+    for case, model in to_export:
+        onnx, size = exported(model, images[0][:2])
+        say(model=description.model, **case, exported=data.accuracy(data.logits(onnx)), mb=size)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds train/ and test/")
-    parser.add_argument("weights", type=Path)
-    parser.add_argument("--recipe", default="int8", choices=["int8", "w4a4"])
-    parser.add_argument("--tool", default="qatsync", choices=["qatsync", "brevitas"])
+    parser.add_argument("weights", type=Path, help="a float.pth")
+    parser.add_argument("--tool", nargs="+", default=["qatsync"], choices=["qatsync", "brevitas"])
+    parser.add_argument("--recipe", nargs="+", default=["int8"], help=f"also {', '.join(RIVALS)}")
+    parser.add_argument("--calibration", nargs="+", default=["mse"])
+    parser.add_argument("--norm", nargs="+", default=["live"], choices=["live", "frozen"])
+    parser.add_argument("--lr", nargs="+", type=float, default=[1e-4])
+    parser.add_argument("--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--epochs", type=float, default=2)
-    parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tune", action="store_true", help="test on a tenth of the training data")
+    parser.add_argument("--tune", action="store_true", help="test on held-out training images")
     parser.add_argument("--export", action="store_true", help="also test qatsync's ONNX file")
     with joined(Settings(device=DEVICE), Placement()) as world:
         run(parser.parse_args(), world)

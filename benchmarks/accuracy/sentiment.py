@@ -1,6 +1,6 @@
 """DistilBERT on SST-2 in int8, distilled from the float model, with accuracy on the dev split.
 
-python -m benchmarks.accuracy.sentiment sst2 --tool qatsync
+python -m benchmarks.accuracy.sentiment sst2 --tool qatsync torchao --seed 0 1 2
 """
 
 import argparse
@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import qatsync
-from benchmarks.accuracy.common import DEVICE, exported, say, shuffled, train
+from benchmarks.accuracy.common import DEVICE, combinations, exported, say, shuffled, train
 
 LENGTH = 64  # tokens; the longest dev sentence has 55
 
@@ -57,36 +57,43 @@ def torchao(model, batches):
     return model
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds train.tsv and dev.tsv")
-    parser.add_argument(
-        "--model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    )
-    parser.add_argument("--tool", default="qatsync", choices=["qatsync", "torchao"])
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--lr", type=float, default=5e-6)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    torch.manual_seed(args.seed)
-    (inputs, labels), dev = read(args, "train.tsv"), read(args, "dev.tsv")
-    auto = transformers.AutoModelForSequenceClassification
-    teacher = auto.from_pretrained(args.model, dtype="float32").to(DEVICE).eval()
-    batches = [pick(inputs, s) for s in shuffled(len(labels), 64, args.steps, args.seed)]
-    model = (ours if args.tool == "qatsync" else torchao)(copy.deepcopy(teacher), batches[:8])
-    result = {"float": accuracy(teacher, *dev), "untrained": accuracy(model.eval(), *dev)}
-
+def distilled(model, teacher, batches, lr):
     def loss_of(batch):
         with torch.no_grad():
             taught = teacher(**batch).logits
         # In eval mode, since dropout would add far more noise than rounding does.
         return qatsync.distillation_loss(model.eval()(**batch).logits, taught, 2.0)
 
-    result["qat"] = accuracy(train(model, loss_of, batches, args.lr), *dev)
-    if args.tool == "qatsync":
-        onnx, result["megabytes"] = exported(model, pick(inputs, slice(2)))
-        result["exported"] = accuracy(onnx, *dev)
-    say(tool=args.tool, seed=args.seed, **result)
+    return train(model, loss_of, batches, lr)
+
+
+def run(args):
+    (inputs, labels), dev = read(args, "train.tsv"), read(args, "dev.tsv")
+    auto = transformers.AutoModelForSequenceClassification
+    teacher = auto.from_pretrained(args.model, dtype="float32").to(DEVICE).eval()
+    for case in combinations(args, "tool", "seed"):
+        batches = [pick(inputs, s) for s in shuffled(len(labels), 64, args.steps, case["seed"])]
+        ready = ours if case["tool"] == "qatsync" else torchao
+        model = ready(copy.deepcopy(teacher), batches[:8])
+        result = {"float": accuracy(teacher, *dev), "before": accuracy(model.eval(), *dev)}
+        result["qat"] = accuracy(distilled(model, teacher, batches, args.lr), *dev)
+        if ready is ours:
+            onnx, result["mb"] = exported(model, pick(inputs, slice(2)))
+            result["exported"] = accuracy(onnx, *dev)
+        say(**case, **result)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds train.tsv and dev.tsv")
+    parser.add_argument(
+        "--model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    )
+    parser.add_argument("--tool", nargs="+", default=["qatsync"], choices=["qatsync", "torchao"])
+    parser.add_argument("--seed", nargs="+", type=int, default=[0])
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--lr", type=float, default=5e-6)
+    run(parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import qatsync
 from tests.models import KINDS, Residual, relative_error, step
@@ -90,3 +91,19 @@ def test_gradient_penalty_through_a_folded_layer(device, by_reference):
         return gradients(model)
 
     assert relative_error(penalty_gradients(), by_reference(penalty_gradients)) < 0.02
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_compilers_own_cuda_graphs_follow_the_eager_model(frozen):
+    torch.compiler.reset()
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(inplace=True), nn.Conv2d(8, 4, 1)
+    x = torch.randn(16, 3, 8, 8, device="cuda").contiguous(memory_format=torch.channels_last)
+    model = qatsync.prepare(nn.Sequential(*layers).to("cuda", memory_format=torch.channels_last), x)
+    qatsync.freeze(model, ranges=False, batch_norm=frozen)
+    twin = copy.deepcopy(model)
+    fast = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    for factor in range(1, 7):
+        assert step(fast, factor * x) == pytest.approx(step(twin, factor * x), rel=0.02)
+    assert model.qatsync_updates.min() == 6
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-2, atol=2e-3)

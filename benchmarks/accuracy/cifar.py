@@ -1,0 +1,83 @@
+"""What the CIFAR-10 benchmarks share: float models, data, and a loop in a CUDA graph."""
+
+import torch
+
+import qatsync
+from benchmarks.accuracy.common import DEVICE, rate, shuffled
+from qatsync.train import checkpoint, zoo
+from qatsync.train.classifier import Description
+from qatsync.train.data import folder
+from qatsync.train.data.feed import Feed
+from qatsync.train.data.holdout import hold_out
+from qatsync.train.graph import GraphedStep
+from qatsync.train.settings import Settings
+
+HOLDOUT = 2500  # training images that no model trains on, to choose settings with
+TEMPERATURE = 4.0
+
+
+def create(description):
+    model = zoo.create(description.model, len(description.classes), description.options)
+    return model.to(DEVICE, memory_format=torch.channels_last)
+
+
+def load(path):
+    """The model in a float.pth, and its description."""
+    saved = checkpoint.read(path)
+    model = create(description := Description.from_dict(saved["description"]))
+    model.load_state_dict(saved["model"])
+    return model.eval(), description
+
+
+class Data:
+    def __init__(self, root, description, world, tune):
+        classes, how = description.classes, description.preprocessing
+        train, held = hold_out(folder.Folder(root / "train", classes, print), HOLDOUT)
+        val = held if tune else folder.Folder(root / "test", classes, print)
+        settings = Settings(augment="pad-crop-flip", random_erase=0.25, workers=4)
+        layout = torch.channels_last
+        self.feed = Feed(train, val, how, settings, world, lambda _: None, layout=layout)
+        self.feed.fill_cache(2**32)
+        self.size = len(train.labels)
+
+    def batches(self, steps, size, seed):
+        order = shuffled(self.size, size, steps, seed).cpu().numpy()
+        for first in range(0, steps, 50):  # another seed for the augmentation every so often
+            yield from self.feed.training(list(order[first : first + 50]), 100_000 * seed + first)
+
+    def images(self, steps, seed):
+        return (batch.images for batch in self.batches(steps, 256, seed))
+
+    @torch.no_grad()
+    def logits(self, model):
+        return torch.cat([model(images) for images, _ in self.feed.validation()])
+
+    def accuracy(self, logits):
+        return 100 * (logits.argmax(1).cpu().numpy() == self.feed.val.labels).mean().item()
+
+
+def distance(logits, taught):
+    return qatsync.distillation_loss(logits, taught, TEMPERATURE)
+
+
+def fit(step, optimizers, batches, steps):
+    """Call ``step`` on each batch's images. Each optimizer's rate is a tensor, at its peak."""
+    rates = [group["lr"] for each in optimizers for group in each.param_groups]
+    peaks = [lr.item() for lr in rates]
+
+    def one(given):
+        step(given[0].images)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    run = GraphedStep(one, print) if DEVICE == "cuda" else one
+    for index, batch in enumerate(batches):
+        for lr, peak in zip(rates, peaks, strict=True):
+            lr.fill_(peak * rate(index, steps))
+        run([batch])
+
+
+def adam(parameters, lr):
+    lr = torch.tensor(lr, device=DEVICE)
+    return torch.optim.Adam(parameters, lr, fused=True, capturable=DEVICE == "cuda")
