@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -6,6 +7,9 @@ import torch
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# A shell starts a background job with Ctrl-C ignored, which some tests press.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The models are tiny and the tests run side by side, so more threads only contend.
 torch.set_num_threads(1)

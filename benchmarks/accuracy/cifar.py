@@ -61,9 +61,10 @@ def distance(logits, taught):
 
 
 def fit(step, optimizers, batches, steps):
-    """Call ``step`` on each batch's images. Each optimizer's rate is a tensor, at its peak."""
-    rates = [group["lr"] for each in optimizers for group in each.param_groups]
-    peaks = [lr.item() for lr in rates]
+    """Call ``step`` on the images of some numbered batches. Each optimizer's rate is a tensor."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for group in groups:
+        group.setdefault("peak", group["lr"].item())
 
     def one(given):
         step(given[0].images)
@@ -72,9 +73,9 @@ def fit(step, optimizers, batches, steps):
             optimizer.zero_grad()
 
     run = GraphedStep(one, print) if DEVICE == "cuda" else one
-    for index, batch in enumerate(batches):
-        for lr, peak in zip(rates, peaks, strict=True):
-            lr.fill_(peak * rate(index, steps))
+    for index, batch in batches:
+        for group in groups:
+            group["lr"].fill_(group["peak"] * rate(index, steps))
         run([batch])
 
 

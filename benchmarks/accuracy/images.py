@@ -2,12 +2,14 @@
 
     python -m benchmarks.accuracy.images cifar10 resnet18/float.pth --recipe w4a4 --seed 0 1 2
 
-Both tools distil from the float model, and re-estimate batch norm unless it is frozen. Brevitas
-quantizes only weights and the inputs of layers. Flags with several values run every combination.
+Both tools distil from the float model. Batch norm is live for the first --live of the steps, is
+then re-estimated, and is frozen for the rest. Brevitas quantizes only weights and the inputs of
+layers. Flags with several values run every combination.
 """
 
 import argparse
 import copy
+import itertools
 import time
 from pathlib import Path
 
@@ -35,6 +37,19 @@ def ours(model, recipe, calibration, batches):
         for images in batches:
             model(images)
     return model
+
+
+class _ValuesOnly(nn.Module):
+    """A Brevitas layer without the scale of its output, whose check would wait for the GPU."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        layer = self.layer
+        x, weight = layer.input_quant(x).value, layer.quant_weight().value
+        return layer.inner_forward_impl(x, weight, layer.bias)
 
 
 def brevitas(model, recipe, calibration, batches):
@@ -65,7 +80,7 @@ def brevitas(model, recipe, calibration, batches):
         new.weight.data.copy_(old.weight)
         if old.bias is not None:
             new.bias.data.copy_(old.bias)
-        model.set_submodule(name, new)
+        model.set_submodule(name, _ValuesOnly(new))
     with torch.no_grad():
         for images in [*batches, batches[0]]:
             in_training(model, frozen=True)(images[:64])
@@ -95,7 +110,15 @@ def in_training(model, frozen):
     return model
 
 
-def train(model, teacher, data, args, tool, lr, norm, seed, **_):
+def reestimate(model, images, tool):
+    if tool == "brevitas":
+        return torch.optim.swa_utils.update_bn(images, model)
+    with qatsync.reestimate_batch_norm(model):
+        for each in images:
+            model(each)
+
+
+def train(model, teacher, data, args, tool, recipe, lr, live, seed, **_):
     def step(images):
         with autocast():
             with torch.no_grad():
@@ -103,26 +126,24 @@ def train(model, teacher, data, args, tool, lr, norm, seed, **_):
             loss = cifar.distance(model(images), taught)
         loss.backward()
 
-    if tool == "qatsync" and norm == "frozen":
-        qatsync.freeze(model)
-    in_training(model, norm == "frozen")
     steps = int(args.epochs * data.size / args.batch_size)
-    batches = data.batches(steps, args.batch_size, seed)
-    cifar.fit(step, [cifar.adam(model.parameters(), lr)], batches, steps)
-    images = data.images(min(steps, 30), 101)
-    if norm == "live" and tool == "brevitas":
-        torch.optim.swa_utils.update_bn(images, model)
-    elif norm == "live":
-        with qatsync.reestimate_batch_norm(model):
-            for each in images:
-                model(each)
+    batches = enumerate(data.batches(steps, args.batch_size, seed))
+    optimizers = [cifar.adam(model.parameters(), lr)]
+    if live:
+        in_training(model, frozen=False)
+        cifar.fit(step, optimizers, itertools.islice(batches, int(live * steps)), steps)
+        reestimate(model, data.images(min(steps, 30), 101), tool)
+    if tool == "qatsync":
+        qatsync.freeze(model, ranges=recipe == "int8")
+    in_training(model, frozen=True)
+    cifar.fit(step, optimizers, batches, steps)
 
 
 def run(args, world):
     teacher, description = cifar.load(args.weights)
     data = cifar.Data(args.data, description, world, args.tune)
     exact, to_export = data.logits(teacher), []
-    for case in combinations(args, "tool", "recipe", "calibration", "norm", "lr", "seed"):
+    for case in combinations(args, "tool", "recipe", "calibration", "live", "lr", "seed"):
         start = time.perf_counter()
         torch.manual_seed(case["seed"])
         ready = ours if case["tool"] == "qatsync" else brevitas
@@ -146,8 +167,8 @@ def main():
     parser.add_argument("weights", type=Path, help="a float.pth")
     parser.add_argument("--tool", nargs="+", default=["qatsync"], choices=["qatsync", "brevitas"])
     parser.add_argument("--recipe", nargs="+", default=["int8"], help=f"also {', '.join(RIVALS)}")
-    parser.add_argument("--calibration", nargs="+", default=["mse"])
-    parser.add_argument("--norm", nargs="+", default=["live"], choices=["live", "frozen"])
+    parser.add_argument("--calibration", nargs="+", default=["percentile"])
+    parser.add_argument("--live", nargs="+", type=float, default=[0], help="a share of the steps")
     parser.add_argument("--lr", nargs="+", type=float, default=[1e-4])
     parser.add_argument("--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--epochs", type=float, default=2)

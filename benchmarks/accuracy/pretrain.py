@@ -85,7 +85,7 @@ def run(args, world):
 
     steps = int(args.epochs * data.size / args.batch_size)
     optimizers = [each for model in models for each in optimizers_for(model, args.lr)]
-    cifar.fit(step, optimizers, data.batches(steps, args.batch_size, 0), steps)
+    cifar.fit(step, optimizers, enumerate(data.batches(steps, args.batch_size, 0)), steps)
     for model, description in zip(models, descriptions, strict=True):
         torch.optim.swa_utils.update_bn(data.images(min(steps, 30), 1), model)  # without mixup
         content = {"model": model.state_dict(), "description": description.to_dict()}

@@ -28,7 +28,8 @@ def in_bfloat16(_rank):
     for wrap in ("ddp", "fsdp"):
         model = qatsync.prepare(float_model(torch.float32), images(0, torch.float32), "w4a4")
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-        wrapped = ddp(model) if wrap == "ddp" else fully_shard(model, mp_policy=policy)
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+        wrapped = ddp(model) if wrap == "ddp" else fully_shard(model, mesh=mesh, mp_policy=policy)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
         for step in range(2):
             optimizer.zero_grad()
