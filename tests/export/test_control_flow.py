@@ -163,6 +163,44 @@ def test_a_branch_on_a_size_fixes_that_size(forward, size, ship):
         file(torch.ones(size, 4))
 
 
+IMAGE_AXES = {"input_0": [0, 2, 3]}
+
+
+@pytest.mark.parametrize("size", [(8, 8), (6, 8)])
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda h, w: h > w,
+        lambda h, w: h != w,
+        lambda h, w: h * w > 256 * 256,
+        lambda h, w: h > 64 and w > 64,
+    ],
+    ids=["taller", "unequal", "area", "both"],
+)
+def test_a_branch_on_two_sizes_is_found(condition, size, path):
+    def forward(net, x):
+        return net.a(x) * (2 if condition(*x.shape[2:]) else 1)
+
+    x = torch.randn(2, 1, *size)
+    model = calibrated(Net(forward, a=nn.Conv2d(1, 2, 1)), x)
+    with pytest.raises(ValueError, match=r"axis [23] of input_0 has size \d+, the file disagrees"):
+        qatsync.export(model, x, path, dynamic_axes=IMAGE_AXES)
+
+
+def test_sizes_that_only_the_model_takes_get_one_warning_with_the_cure(path):
+    def forward(net, x):
+        y = nn.functional.interpolate(net.a(x), scale_factor=2)
+        if y.shape != x.shape:
+            y = nn.functional.interpolate(y, x.shape[2:])
+        return x + y
+
+    x = torch.randn(2, 1, 8, 8)
+    model = calibrated(Net(forward, a=nn.Conv2d(1, 1, 2, 2)), x)
+    with pytest.warns(UserWarning, match="probably has an `if` on a shape") as caught:
+        qatsync.export(model, x, path, dynamic_axes=IMAGE_AXES)
+    assert len([w for w in caught if "qatsync" in str(w.message)]) <= 2  # one for each axis
+
+
 def test_a_branch_on_a_size_that_must_be_dynamic_is_refused(path):
     with pytest.raises(ValueError, match="has size 21, the file disagrees"):
         qatsync.export(_net(_threshold), X, path, dynamic_axes={"input_0": [0]})

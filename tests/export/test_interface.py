@@ -168,3 +168,12 @@ def test_a_record_is_a_container_to_torch(ship):
     output = ship(calibrated(model, x), x)(x)
     assert [leaf.shape for leaf in tree_leaves(output)] == [(3, 2), (3, 4)]
     assert torch.equal(tree_map(torch.neg, output).aux, -output.aux)
+
+
+def test_slips_in_calling_are_named(ship, path):
+    x = torch.randn(2, 4)
+    model = calibrated(nn.Sequential(nn.Linear(4, 4)), x)
+    with pytest.raises(TypeError, match="this path is a Tensor"):
+        qatsync.export(model, path, x)
+    with pytest.raises(TypeError, match=r"Pass a dict of them with \*\*"):
+        ship(model, x)({"input": x})

@@ -215,6 +215,18 @@ def test_a_step_moves_learned_ranges_and_leaves_no_nudge():
     assert not model.qatsync_nudges.any()
 
 
+def test_learned_ranges_that_are_trained_in_eval_mode_are_noticed():
+    model, meant = layers("w4a4").eval(), layers("w4a4").eval()
+    for each in model, meant:
+        with qatsync.calibrate(each):
+            each(torch.randn(64, 2))
+        feed(each, -1, 1)
+    qatsync.freeze(meant)
+    sgd(meant).step()
+    with pytest.warns(UserWarning, match="learned ranges do not learn"):
+        sgd(model).step()
+
+
 def test_an_optimizer_built_before_prepare_is_noticed():
     model = layers("w4a4")
     early = torch.optim.SGD([p for n, p in model.named_parameters() if "nudges" not in n], 0.1)

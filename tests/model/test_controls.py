@@ -131,3 +131,22 @@ def test_several_prepared_models_in_one_module():
         pair(3 * x)
     assert list(qatsync.ranges(pair)) == ["0/:linear.in", "1/:linear.in"]
     assert qatsync.ranges(pair)["0/:linear.in"] == (3, 3)
+
+
+@pytest.mark.parametrize("name", ["calibrate", "disabled", "reestimate_batch_norm"])
+def test_a_block_that_is_called_without_with_says_so(name):
+    model = qatsync.prepare(Residual(), images())
+    with pytest.warns(UserWarning, match=f"{name} did nothing") as caught:
+        getattr(qatsync, name)(model)
+    assert caught[0].filename == __file__
+
+
+def test_calibrate_takes_no_data():
+    model = qatsync.prepare(Residual(), images())
+    with pytest.raises(TypeError, match="not a list; calibrate takes no data"):
+        qatsync.calibrate(model, [images()]).__enter__()
+
+
+def test_a_part_of_a_prepared_model_points_to_the_whole():
+    with pytest.raises(ValueError, match="only a part of a prepared model"):
+        qatsync.freeze(qatsync.prepare(Residual(), images()).stem)

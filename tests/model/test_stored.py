@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import warnings
 
 import pytest
 import torch
@@ -73,11 +74,33 @@ def test_ranges_are_matched_by_name_not_by_row():
 
 
 def test_other_sites_are_named():
+    warnings.filterwarnings("ignore", "qatsync.*another recipe")
     model, fewer = trained(), trained(recipe=qatsync.Recipe(overrides={"stem": None}))
     with pytest.raises(RuntimeError, match=r"Missing key.*qatsync_ranges\[stem.0:conv.in\]"):
         model.load_state_dict(fewer.state_dict())
     result = fewer.load_state_dict(model.state_dict(), strict=False)
     assert "qatsync_ranges[stem.0:conv.in]" in result.unexpected_keys
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [
+        (qatsync.Recipe(qatsync.Weights(4)), "w4-channel a8"),
+        (qatsync.Recipe(qatsync.Weights(8, "tensor")), "w8-tensor a8"),
+        (qatsync.Recipe(activations=qatsync.Activations(16)), "w8-channel a16"),
+        (qatsync.Recipe(overrides={"head": None}), "float"),
+        ("int4-weight-only", "w4-group32"),
+    ],
+)
+def test_another_recipe_is_pointed_out(recipe, name):
+    with pytest.warns(UserWarning, match=f"another recipe.* had '{name}' and has 'w8-channel a8'"):
+        trained().load_state_dict(trained(recipe=recipe).state_dict(), strict=False)
+
+
+def test_another_momentum_is_the_same_model():
+    model, slow = trained(), trained(recipe=qatsync.Recipe(momentum=0.001))
+    model.load_state_dict(slow.state_dict())
+    assert qatsync.ranges(model) == qatsync.ranges(slow)
 
 
 def test_another_target_is_pointed_out():

@@ -40,6 +40,10 @@ def export(
             ``{"x": {0: "batch"}}``. By default, all that the model allows, except that an
             image (a float tensor with four axes or more) varies only in its first.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"export takes (model, example, path), and this path is a {type(path).__name__}"
+        )
     for module in ("onnx", "onnx_ir", "onnxruntime", "onnxscript"):
         require(module, "export")
     from qatsync.export.writer import write

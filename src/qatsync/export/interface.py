@@ -52,7 +52,11 @@ class Interface:
                     f"the file was exported with {path}={self.fixed[path]}, and cannot take another"
                 )
             elif path not in self.fixed and value is not None:
-                raise TypeError(f"the file has no input {path!r}; it takes {', '.join(names)}")
+                packed = path.partition(".")[2] in (*self.inputs, *names)
+                hint = ". Pass a dict of them with **" if packed else ""
+                raise TypeError(
+                    f"the file has no input {path!r}; it takes {', '.join(names)}{hint}"
+                )
         if missing := [name for name in names if feed.get(name) is None]:
             raise TypeError(f"the file also needs {', '.join(missing)}")
         return feed

@@ -51,7 +51,12 @@ class Exported:
             name: _as_array(value, wanted)
             for (name, wanted), value in zip(self._inputs.items(), inputs, strict=True)
         }
-        return [torch.from_numpy(output) for output in self.session.run(None, feed)]
+        try:
+            outputs = self.session.run(None, feed)
+        except Exception as error:  # these errors have no common class, and name only a node
+            shapes = ", ".join(f"{name} {list(value.shape)}" for name, value in feed.items())
+            raise RuntimeError(f"ONNX Runtime fails on {shapes}: {str(error).strip()}") from error
+        return [torch.from_numpy(output) for output in outputs]
 
 
 def _stored_interface(path: Path) -> Interface | None:

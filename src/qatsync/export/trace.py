@@ -30,8 +30,7 @@ _NO_ONNX_FORM = (
 class Trace(NamedTuple):
     model: ir.Model
     marks: Marks
-    # By the name of a dynamic axis: sizes next to those for which the trace is known to hold.
-    beyond: dict[str, set[int]]
+    beyond: set[guards.Probe]  # sizes next to those for which the trace is known to hold
 
 
 def trace(call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]]) -> Trace:
@@ -53,12 +52,11 @@ class _Tracer:
     def __init__(self, call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]]) -> None:
         self.call, self.inputs, self.axes = call, inputs, axes
         self.marks = Marks()
-        self.beyond: dict[str, set[int]] = {}
+        self.beyond: set[guards.Probe] = set()
 
     def follow(self, deciding: Deciding) -> ir.Model:
         program = self._program(deciding)
-        for symbol, size in guards.unproven_sizes(program):
-            self.beyond.setdefault(symbol, set()).add(size)
+        self.beyond.update(guards.unproven_sizes(program))
         onnx = torch.onnx.export(
             program,
             dynamo=True,

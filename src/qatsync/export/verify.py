@@ -1,15 +1,13 @@
 """Checking a written file against the model."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qatsync.export import axes
-from qatsync.export.axes import Axis
 from qatsync.export.call import Call
 from qatsync.export.runtime import Exported
 from qatsync.model.arithmetic import Arithmetic
@@ -21,7 +19,6 @@ from qatsync.quant.reference import Clamp
 _FLOAT_NOISE = 1e-3
 _MARGIN = 3
 _MOST_JITTERS = 8
-_LARGEST_PROBE = 2049
 
 
 class Fault(NamedTuple):
@@ -39,7 +36,7 @@ def compare(
     """
     try:
         actual = file.run(inputs)
-    except Exception as error:  # ONNX Runtime's errors have no common class
+    except (RuntimeError, TypeError, ValueError) as error:
         return Fault(f"does not run: {error}", silent=False)
     errors = [_distance(a, e) for a, e in zip(actual, expected, strict=True)]
     unexplained = {place for place, error in enumerate(errors) if error > _FLOAT_NOISE}
@@ -55,24 +52,6 @@ def compare(
     name = file.session.get_outputs()[place].name
     by = "in shape or in what is finite" if math.isinf(errors[place]) else f"by {errors[place]:.1%}"
     return Fault(f"disagrees with the model: {name} differs {by}", silent=True)
-
-
-def other_sizes(
-    file: Exported, call: Call, dynamic: Mapping[Axis, str], beyond: Mapping[str, set[int]]
-) -> Iterator[tuple[list[Axis], int, Fault]]:
-    """Axes, with a size at which the file fails: a trace takes one side of ``if len(x) > 8``."""
-    groups: dict[int, list[Axis]] = {}
-    for axis in dynamic:
-        groups.setdefault(axis.size(call.example), []).append(axis)
-    for own, group in groups.items():
-        sizes = {1, own + 1}.union(*(beyond.get(dynamic[axis], ()) for axis in group)) - {own}
-        for size in sorted(size for size in sizes if own and 0 < size <= _LARGEST_PROBE):
-            inputs = axes.resized(call.example, group, size)
-            expected = call.attempt(inputs)
-            if expected is not None and (fault := compare(file, call, inputs, expected)):
-                yield group, size, fault
-                if fault.silent:
-                    break
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qatsync.export import axes, lowering, saving, tidy, verify
+from qatsync.export import axes, lowering, saving, sizes, tidy, verify
 from qatsync.export.axes import Axis
 from qatsync.export.branches import ControlFlowError
 from qatsync.export.call import Call
@@ -17,6 +17,11 @@ from qatsync.export.snapshot import snapshot
 from qatsync.export.trace import Trace, trace
 from qatsync.model.state import roots
 from qatsync.parallel.wrappers import unwrap
+
+_MENDING = (
+    "\nThe model runs at that size, so it probably has an `if` on a shape, of which the file has "
+    "only the example's side. Run that code always, or keep to sizes that the file takes."
+)
 
 
 def write(
@@ -124,13 +129,15 @@ class _Writer:
 
     def _check_other_sizes(self, traced: Trace, file: Exported, required: bool) -> list[str]:
         notes, dynamic = [], axes.dynamic(traced.model)
-        for group, size, fault in verify.other_sizes(file, self.call, dynamic, traced.beyond):
+        for (group, size), fault in sizes.faults(file, self.call, dynamic, traced.beyond):
             note = f"when {self._describe(group)} has size {size}, the file {fault.text}"
             if fault.silent and required:
                 raise ValueError(f"{note}. The model must take another path at that size.")
             if fault.silent:
                 axes.fix(traced.model, group, self.call.example)
                 note += ". So the file takes only the example's size there."
+            else:
+                note += _MENDING
             notes.append(note)
         return notes
 

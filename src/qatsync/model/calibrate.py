@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from qatsync._torch_private import tree_leaves
 from qatsync.model import agreement
 from qatsync.model.arithmetic import Arithmetic, clip_of
+from qatsync.model.blocks import block
 from qatsync.model.frame import Frame
 from qatsync.model.plan import Site, Step
 from qatsync.model.preserve import modes_kept
@@ -63,7 +65,7 @@ class _Calibration(Arithmetic):
         return weight, bias
 
 
-@contextmanager
+@block
 def calibrate(
     model: nn.Module, method: str = "minmax", *, percentile: float = 99.99
 ) -> Iterator[None]:
@@ -77,6 +79,11 @@ def calibrate(
             each end. ``"mse"`` takes the range with the least squared rounding and clamping error.
         percentile: How much ``"percentile"`` keeps at each end.
     """
+    if not isinstance(method, str):
+        raise TypeError(
+            f"method must be a name, not a {type(method).__name__}; calibrate takes no data, so "
+            "call the model on it inside the block"
+        )
     if method not in METHODS:
         raise ValueError(f"unknown method {method!r}; the methods are {', '.join(METHODS)}")
     if not 50 < percentile <= 100:
@@ -90,7 +97,7 @@ def calibrate(
             yield
         for root in found:
             _check_workers_agree(root, method, percentile)
-        results = [_chosen_ranges(root, method, percentile) for root in found]
+        results = list(map(partial(_chosen_ranges, method=method, percentile=percentile), found))
         for root in found:
             _take_clips(root)
     for root, (new, seen) in zip(found, results, strict=True):
@@ -165,5 +172,5 @@ def _check(root: Root, observed: Tensor, seen: Tensor) -> None:
         warnings.warn(
             f"qatsync: calibration never reached {len(missed)} of {len(sites)} sites, which keep "
             f"their ranges: {', '.join(missed[:5])}{', ...' if len(missed) > 5 else ''}",
-            stacklevel=4,
+            stacklevel=6,
         )

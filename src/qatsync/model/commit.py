@@ -147,17 +147,25 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
             _commit(root, getattr(optimizer, "found_inf", None))
         else:
             _drop_nudges(root)
-            _check_has_ranges(root)
+            _check_eval_mode_is_meant(root, held)
 
 
-def _check_has_ranges(root: Root) -> None:
-    state = root._qatsync
-    if root._qatsync_provisional and state.plan.sites and state.arithmetic is not None:
+def _check_eval_mode_is_meant(root: Root, held: set[int]) -> None:
+    state, nudges = root._qatsync, getattr(root, "qatsync_nudges", None)
+    if state.arithmetic is None:
+        return
+    if root._qatsync_provisional and state.plan.sites:
         warn_once(
             f"{state.plan.token} provisional",
             "this model is being trained in eval mode, where ranges do not move, and was never "
             "calibrated, so it keeps the ranges of prepare's example. Call model.train(), or first "
             "run some batches inside `with qatsync.calibrate(model):`.",
+        )
+    elif id(nudges) in held and not state.frozen_ranges:
+        warn_once(
+            f"{state.plan.token} eval mode",
+            "this model is being trained in eval mode, where its learned ranges do not learn. Call "
+            "model.train(), or qatsync.freeze(model) if they are meant to stay.",
         )
 
 

@@ -1,11 +1,12 @@
 """Switches and read-outs of a prepared model."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from torch import nn
 
 from qatsync import _torch_private as private
+from qatsync.model.blocks import block
 from qatsync.model.methods import hold_norm
 from qatsync.model.state import Root, change, computing_with, roots
 from qatsync.quant.ranges import NOTHING
@@ -40,7 +41,7 @@ def set_frozen(root: Root, ranges: bool, batch_norm: bool) -> None:
             hold_norm(module, batch_norm)
 
 
-@contextmanager
+@block
 def disabled(model: nn.Module) -> Iterator[None]:
     """Run the float model. Nothing is observed, and batch norm stays synced or frozen."""
     with ExitStack() as stack:

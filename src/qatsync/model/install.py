@@ -13,14 +13,11 @@ from qatsync.model import commit, graph_modules, methods, stored
 from qatsync.model.methods import Method
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Placed, Scope
-from qatsync.model.state import Root, follow_ranges
-
-# On every prepared module: the method that prepare made its forward, even if others wrap it since.
-_MARK = "_qatsync_forward"
+from qatsync.model.state import MARK, Root, follow_ranges
 
 
 def is_prepared(module: nn.Module) -> bool:
-    return _MARK in vars(module)
+    return MARK in vars(module)
 
 
 def can_wrap(module: nn.Module) -> bool:
@@ -44,7 +41,7 @@ def _wrap(module: nn.Module, root: Root, placed: Placed) -> None:
     for name in ("forward", *{**placed.scope.eval.entries, **placed.scope.train.entries}):
         if hasattr(type(module), name):
             _override(module, root, placed, name, methods.run)
-    vars(module)[_MARK] = vars(module)["forward"]
+    vars(module)[MARK] = vars(module)["forward"]
     if isinstance(module, torch.fx.GraphModule):
         _override(module, root, placed, "__deepcopy__", graph_modules.deep_copy)
         _override(module, root, placed, "__reduce_ex__", graph_modules.reduce)
@@ -80,12 +77,12 @@ def _adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """
     if new is None or not is_prepared(parent):
         return
-    _, root, outer, *_ = vars(parent)[_MARK].args
+    _, root, outer, *_ = vars(parent)[MARK].args
     old = private.child_module(parent, name)
     if old is not None and is_prepared(old) and not is_prepared(new) and _alike(old, new):
         if methods.WANTED_MODE in vars(old):
             new.training = vars(old)[methods.WANTED_MODE]
-        _wrap(new, root, vars(old)[_MARK].args[2])
+        _wrap(new, root, vars(old)[MARK].args[2])
     for path, module in new.named_modules(prefix=f"{outer.name}.{name}".lstrip(".")):
         if not is_prepared(module):
             # A wrapper has the name of what it wraps, but must not be taken for it.
@@ -108,7 +105,7 @@ def _replicate(module: nn.Module, root: Root, placed: Placed, *_: Any) -> nn.Mod
 
 
 def _run_replica(replica: Root, root: Root, /, *args: Any, **kwargs: Any) -> Any:
-    replica.forward = vars(replica)[_MARK]
+    replica.forward = vars(replica)[MARK]
     for module in replica.modules():
         for name, value in list(vars(module).items()):
             if isinstance(value, Method):

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from qatsync import _torch_private as private
+from qatsync.model.blocks import block
 from qatsync.model.controls import set_frozen
 from qatsync.model.preserve import modes_kept
 from qatsync.model.state import roots
 
 
-@contextmanager
+@block
 def reestimate_batch_norm(model: nn.Module) -> Iterator[None]:
     """Replace batch-norm statistics by their averages over the forwards inside this block.
 

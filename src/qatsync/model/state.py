@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # An nn.Module with the attributes above, which a type checker takes for tensors or modules.
 Root = Any
+# On every prepared module: the method that prepare made its forward, even if others wrap it since.
+MARK = "_qatsync_forward"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,12 @@ def roots(model: nn.Module) -> list[Root]:
     if is_root(model):
         return [model]
     found = [module for module in model.modules() if is_root(module)]
+    if not found and MARK in vars(model):
+        raise ValueError(
+            f"this {type(model).__name__} is only a part of a prepared model, which holds its "
+            "ranges. Pass the whole, or a module that holds the whole and calls this part; or "
+            "else prepare this part alone."
+        )
     if not found:
         raise ValueError(
             f"this {type(model).__name__} is not a prepared model and holds none: "

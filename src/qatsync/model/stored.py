@@ -10,6 +10,7 @@ from torch import Tensor
 from qatsync.model.controls import set_frozen
 from qatsync.model.state import Root
 from qatsync.quant.ranges import NOTHING
+from qatsync.quant.recipe import Recipe
 
 FORMAT_VERSION = 1
 _TABLES = ("qatsync_ranges", "qatsync_updates")
@@ -27,7 +28,22 @@ def _header(root: Root) -> dict[str, Any]:
     plan = root._qatsync.plan
     sites = [site.name for site in plan.sites]
     clips = [[each.name, each.stop - each.start] for each in plan.clips]
-    return {"version": FORMAT_VERSION, "target": plan.target.name, "sites": sites, "clips": clips}
+    formats: dict[str, list[str]] = {}
+    for module in sorted(plan.recipes):
+        formats.setdefault(_format_name(plan.recipes[module]), []).append(module)
+    header = {"target": plan.target.name, "sites": sites, "clips": clips, "formats": formats}
+    return {"version": FORMAT_VERSION, **header}
+
+
+def _format_name(recipe: Recipe | None) -> str:
+    """All that decides a module's output, given its ranges."""
+    if recipe is None:
+        return "float"
+    weights, activations = recipe.weights, recipe.activations
+    name = f"w{weights.bits}-{weights.per}{weights.group_size if weights.per == 'group' else ''}"
+    if activations is not None:
+        name += f" a{activations.bits}{'-dynamic' if activations.dynamic else ''}"
+    return name
 
 
 def _save(root: Root, entries: dict[str, Any], prefix: str, _: Any) -> None:
@@ -60,6 +76,7 @@ def _load(
     if prefix + _HEADER in entries:
         header = _read_header(entries.pop(prefix + _HEADER))
         _check_target(root, header)
+        _check_formats(root, header)
         stored, own = header["sites"], _header(root)["sites"]
         if stored != own:
             missing += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(own) - set(stored))]
@@ -100,7 +117,7 @@ def _read_header(stored: Tensor) -> dict[str, Any]:
         # Averaging state dicts turns the bytes into floats.
         header = json.loads(bytes(round(byte) for byte in stored.tolist()))
         if header["version"] <= FORMAT_VERSION:
-            return {key: header[key] for key in ("target", "sites", "clips")}
+            return {key: header[key] for key in ("target", "sites", "clips", "formats")}
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         raise ValueError(f"the state dict's {_HEADER} is damaged: {error!r}") from error
     raise ValueError(
@@ -120,6 +137,21 @@ def _check_target(root: Root, header: dict[str, Any]) -> None:
         warnings.warn(
             f"qatsync: this state dict was trained for the target {header['target']!r}, and the "
             f"model is prepared for {own!r}, so its outputs will differ",
+            stacklevel=2,
+        )
+
+
+def _check_formats(root: Root, header: dict[str, Any]) -> None:
+    stored, own = (
+        {module: name for name, modules in each["formats"].items() for module in modules}
+        for each in (header, _header(root))
+    )
+    if changed := [module for module, name in own.items() if stored.get(module, name) != name]:
+        first = changed[0]
+        warnings.warn(
+            "qatsync: this state dict was trained with another recipe, so the model's outputs will "
+            f"differ. {len(changed)} of {len(own)} modules have other formats: {first!r} had "
+            f"{stored[first]!r} and has {own[first]!r}. Use the same recipe, or calibrate.",
             stacklevel=2,
         )
 
