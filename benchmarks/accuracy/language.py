@@ -129,7 +129,7 @@ def main():
     parser.add_argument("--tool", nargs="*", default=["qatsync"], choices=TOOLS)
     parser.add_argument("--loss", nargs="+", default=["teacher"], choices=["teacher", "labels"])
     parser.add_argument("--lr", nargs="+", type=float, default=[3e-4])
-    parser.add_argument("--epochs", nargs="+", type=float, default=[4])
+    parser.add_argument("--epochs", nargs="+", type=float, default=[3])
     parser.add_argument("--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
