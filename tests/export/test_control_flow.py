@@ -187,6 +187,20 @@ def test_a_branch_on_two_sizes_is_found(condition, size, path):
         qatsync.export(model, x, path, dynamic_axes=IMAGE_AXES)
 
 
+def test_a_large_size_is_tried_on_a_small_batch(path):
+    shapes = []
+
+    def forward(net, x):
+        shapes.extend([x.shape] * isinstance(x.shape[0], int))
+        return net.a(x) * (2 if x.shape[2] > 1024 and x.shape[3] > 1024 else 1)
+
+    x = torch.randn(32, 1, 32, 32)
+    model = calibrated(Net(forward, a=nn.Conv2d(1, 1, 1, 8)), x)
+    with pytest.raises(ValueError, match="has size 1025, the file disagrees"):
+        qatsync.export(model, x, path, dynamic_axes=IMAGE_AXES)
+    assert max(shapes, key=torch.Size.numel) == (2, 1, 1025, 1025)
+
+
 def test_sizes_that_only_the_model_takes_get_one_warning_with_the_cure(path):
     def forward(net, x):
         y = nn.functional.interpolate(net.a(x), scale_factor=2)

@@ -141,6 +141,14 @@ def test_a_block_that_is_called_without_with_says_so(name):
     assert caught[0].filename == __file__
 
 
+def test_a_block_decorates_a_function():
+    x, plain = images(), Residual().eval()
+    model = qatsync.prepare(copy.deepcopy(plain), x)
+    in_float = qatsync.disabled(model)(lambda: model(x))
+    for _ in range(2):
+        torch.testing.assert_close(in_float(), plain(x))
+
+
 def test_calibrate_takes_no_data():
     model = qatsync.prepare(Residual(), images())
     with pytest.raises(TypeError, match="not a list; calibrate takes no data"):

@@ -1,5 +1,6 @@
 """Checking a file at other sizes than the example's: a trace takes one side of ``if n > 8``."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from qatsync.export.guards import Probe
 from qatsync.export.runtime import Exported
 
 _LARGEST = 2049
+_MOST_ELEMENTS = 2**23
 
 
 class Trial(NamedTuple):
@@ -26,20 +28,20 @@ def faults(
 ) -> Iterator[tuple[Trial, verify.Fault]]:
     """Trials that the model takes and the file fails. Axes with a silent fault count as fixed."""
     fixed: set[Axis] = set()
-    refused: set[tuple[Axis, ...]] = set()
+    refused: set[Axis] = set()
     for group, size in sorted(set(_trials(call.example, dynamic, beyond)), key=_order):
         trial = Trial(tuple(axis for axis in group if axis not in fixed), size)
-        if not _is_new(trial, call.example):
+        inputs = _inputs(trial, call.example, dynamic.keys() - fixed)
+        if inputs is None:
             continue
-        inputs = axes.resized(call.example, trial.axes, trial.size)
         expected = call.attempt(inputs)
         if expected is None or not (fault := verify.compare(file, call, inputs, expected)):
             continue
         if fault.silent:
             fixed.update(trial.axes)
             yield trial, fault
-        elif _is_declared(trial, dynamic) and not any(set(trial.axes) & set(r) for r in refused):
-            refused.add(trial.axes)
+        elif refused.isdisjoint(trial.axes) and _is_ordinary(trial, call.example, dynamic):
+            refused.update(trial.axes)
             yield trial, fault
 
 
@@ -72,12 +74,31 @@ def _order(trial: Trial) -> tuple[int, int, tuple[Axis, ...]]:
     return len(trial.axes), trial.size, trial.axes
 
 
-def _is_new(trial: Trial, example: Sequence[Tensor]) -> bool:
+def _inputs(trial: Trial, example: Sequence[Tensor], free: Collection[Axis]) -> list[Tensor] | None:
+    """None if they would be nothing new, or too large even with a batch of two."""
     own = {axis.size(example) for axis in trial.axes}
-    return 0 < trial.size <= _LARGEST and 0 not in own and bool(own - {trial.size})
+    if not 0 < trial.size <= _LARGEST or 0 in own or own <= {trial.size}:
+        return None
+    budget = max(_MOST_ELEMENTS, 2 * sum(x.numel() for x in example))
+    batch = [a for a in free if a.dim == 0 and a not in trial.axes and a.size(example) > 2]
+    for start in example, axes.resized(example, batch, 2):
+        if _elements(trial, start) <= budget:
+            return axes.resized(start, trial.axes, trial.size)
+    return None
 
 
-def _is_declared(trial: Trial, dynamic: Mapping[Axis, str]) -> bool:
-    """Whether the file says that it takes these sizes: axes of one name have to be equal."""
-    names = {dynamic[axis] for axis in trial.axes}
-    return all(axis in trial.axes for axis, name in dynamic.items() if name in names)
+def _elements(trial: Trial, inputs: Sequence[Tensor]) -> int:
+    return sum(
+        math.prod(trial.size if (place, dim) in trial.axes else n for dim, n in enumerate(x.shape))
+        for place, x in enumerate(inputs)
+    )
+
+
+def _is_ordinary(trial: Trial, example: Sequence[Tensor], dynamic: Mapping[Axis, str]) -> bool:
+    """Whether a refusal is worth a warning. That of a mask longer than its tokens is not."""
+    return not any(
+        dynamic[other] == dynamic[axis]
+        or (other.input != axis.input and other.size(example) == axis.size(example))
+        for axis in trial.axes
+        for other in dynamic.keys() - trial.axes
+    )
