@@ -177,3 +177,28 @@ def test_slips_in_calling_are_named(ship, path):
         qatsync.export(model, path, x)
     with pytest.raises(TypeError, match=r"Pass a dict of them with \*\*"):
         ship(model, x)({"input": x})
+
+
+class Streaming(nn.Module):
+    def __init__(self, reads):
+        super().__init__()
+        self.conv, self.reads = nn.Conv1d(2, 4, 3), reads
+        self.register_buffer("tail", torch.zeros(1, 2, 2))
+
+    def forward(self, x):
+        x = torch.cat([self.tail if self.reads else x[..., :2], x], -1)
+        self.tail.copy_(x[..., -2:])
+        return self.conv(x)
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_state_that_is_carried_between_calls_is_reported(reads, ship):
+    x = torch.randn(1, 2, 16)
+    model = calibrated(Streaming(reads), x)
+    ship(model, x, dynamic_axes={}, warns=["depends on its earlier calls"] * reads)
+
+
+def test_a_size_at_which_the_model_gives_nan_fixes_no_axis(ship):
+    x = torch.randn(3, 2, 16)
+    model = Net(lambda net, x: net.a(x / x.std(-1, keepdim=True)), a=nn.Conv1d(2, 4, 1))
+    assert_same(ship(calibrated(model, x), x), model, torch.randn(3, 2, 40))

@@ -144,6 +144,13 @@ def test_files_and_odd_names(tmp_path):
         report.save(tmp_path / "r.txt")
 
 
+def test_a_recurrent_layers_range_covers_all_its_weights():
+    x, model = torch.randn(5, 2, 3), nn.GRU(3, 4)
+    model.weight_hh_l0.data[0, 0] = 3.0
+    (row,) = qatsync.report(calibrated(model, x), [x]).rows
+    assert row.range == pytest.approx((-3, 3))
+
+
 def test_bad_batches():
     x = torch.randn(8, 16)
     model = calibrated(with_outlier(), x)

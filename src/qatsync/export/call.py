@@ -10,11 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._examples import as_call
+from qatsync._random_state import random_state_kept
 from qatsync.export import trees
 from qatsync.export.interface import Interface, by_name
 from qatsync.export.snapshot import portable
 from qatsync.export.trees import Number
 from qatsync.model.preserve import untouched
+
+_REMEMBERS = (
+    "the model's output depends on its earlier calls, and the file's cannot: it has the present "
+    "state built in. Have forward take that state as an argument, and return the new one."
+)
 
 
 class Call:
@@ -86,11 +92,29 @@ class Call:
         return outputs if len(outputs) == len(self.expected) else None
 
     def left_out(self) -> list[str]:
-        return [
+        """What the model has, and a file cannot."""
+        outputs = [
             f"the output {path} is a {type(leaf).__name__}, which the file leaves out"
             for path, leaf in trees.leaves(self._output)
             if not isinstance(leaf, Tensor | trees.Plain)
         ]
+        return [*outputs, _REMEMBERS] if self._remembers() else outputs
+
+    def _remembers(self) -> bool:
+        """Whether an earlier call changes the output. The example itself may be the last one."""
+        other = [x.flip(list(range(x.dim()))) for x in self.example]
+        other = [x / 2 if x.is_floating_point() else x for x in other]
+        return any(map(self._differs_after, (self.example, other)))
+
+    def _differs_after(self, earlier: Sequence[Tensor]) -> bool:
+        with untouched(self.model), warnings.catch_warnings(action="ignore"):
+            try:
+                with random_state_kept([], self.model.modules()):
+                    self.structured([tensor.clone() for tensor in earlier])
+                later = flat(self.structured([tensor.clone() for tensor in self.example]))
+            except Exception:  # the model is free to reject what was made up
+                return False
+            return len(later) != len(self.expected) or not all(map(_same, later, self.expected))
 
     def output_paths(self) -> list[str]:
         found = [p for p, leaf in trees.leaves(self._output) if isinstance(leaf, Tensor | Number)]
@@ -101,6 +125,10 @@ class Call:
         inputs = {path: names[source] for path, source in self._sources.items()}
         fixed = {path: repr(leaf) for path, leaf in self._leaves.items() if path not in inputs}
         return Interface(self._positional, inputs, fixed, self.layout, target)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and torch.allclose(a, b, equal_nan=True)
 
 
 def flat(output: Any) -> list[Tensor]:

@@ -35,7 +35,10 @@ def faults(
         if inputs is None:
             continue
         expected = call.attempt(inputs)
-        if expected is None or not (fault := verify.compare(file, call, inputs, expected)):
+        # A size at which the model gives NaN, as x.std() of one value does, is none that it takes.
+        if expected is None or (_has_nan(expected) and not _has_nan(call.expected)):
+            continue
+        if (fault := verify.compare(file, call, inputs, expected)) is None:
             continue
         if fault.silent:
             fixed.update(trial.axes)
@@ -85,6 +88,10 @@ def _inputs(trial: Trial, example: Sequence[Tensor], free: Collection[Axis]) -> 
         if _elements(trial, start) <= budget:
             return axes.resized(start, trial.axes, trial.size)
     return None
+
+
+def _has_nan(outputs: Sequence[Tensor]) -> bool:
+    return any(x.isnan().any() for x in outputs)
 
 
 def _elements(trial: Trial, inputs: Sequence[Tensor]) -> int:

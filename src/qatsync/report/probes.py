@@ -98,4 +98,5 @@ class Survey(Only):
         codes, scale = reference.quantize_weight(weight, step.weight, clip and clip.ratio)
         top = scale.abs().max().item() * -step.weight.qmin
         tally = self.tallies.setdefault(step.name, Tally("weight", step.weight.bits, (-top, top)))
+        tally.span = min(tally.span or (0, 0), (-top, top))  # a recurrent layer has several weights
         tally.add(reference.widened(weight).reshape(codes.shape), codes * scale, scale.abs())
