@@ -83,11 +83,12 @@ def _inputs(trial: Trial, example: Sequence[Tensor], free: Collection[Axis]) -> 
     if not 0 < trial.size <= _LARGEST or 0 in own or own <= {trial.size}:
         return None
     budget = max(_MOST_ELEMENTS, 2 * sum(x.numel() for x in example))
-    batch = [a for a in free if a.dim == 0 and a not in trial.axes and a.size(example) > 2]
-    for start in example, axes.resized(example, batch, 2):
-        if _elements(trial, start) <= budget:
-            return axes.resized(start, trial.axes, trial.size)
-    return None
+    if _elements(trial, example) > budget:
+        batch = [a for a in free if a.dim == 0 and a not in trial.axes and a.size(example) > 2]
+        example = axes.resized(example, batch, 2)
+    if _elements(trial, example) > budget:
+        return None
+    return axes.resized(example, trial.axes, trial.size)
 
 
 def _has_nan(outputs: Sequence[Tensor]) -> bool:

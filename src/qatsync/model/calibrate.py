@@ -97,6 +97,7 @@ def calibrate(
             yield
         for root in found:
             _check_workers_agree(root, method, percentile)
+        # Before Python 3.12, a comprehension is one more frame between a warning and the caller.
         results = list(map(partial(_chosen_ranges, method=method, percentile=percentile), found))
         for root in found:
             _take_clips(root)

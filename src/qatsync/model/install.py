@@ -13,11 +13,7 @@ from qatsync.model import commit, graph_modules, methods, stored
 from qatsync.model.methods import Method
 from qatsync.model.notices import warn_once
 from qatsync.model.plan import Placed, Scope
-from qatsync.model.state import MARK, Root, follow_ranges
-
-
-def is_prepared(module: nn.Module) -> bool:
-    return MARK in vars(module)
+from qatsync.model.state import MARK, Root, follow_ranges, is_prepared
 
 
 def can_wrap(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from qatsync.model.arithmetic import Arithmetic
 from qatsync.model.graph import Graph
 from qatsync.model.placement import Placement
 from qatsync.model.scopes import place_modules
-from qatsync.model.state import State, attach
+from qatsync.model.state import State, attach, is_prepared
 from qatsync.model.summary import Summary, list_layers
 from qatsync.model.survey import add_unreached_layers, survey
 from qatsync.parallel.workers import Workers
@@ -87,7 +87,7 @@ def _check(model: nn.Module, more_examples: Iterable[Any]) -> None:
     if not install.can_wrap(model):
         raise TypeError("a TorchScript module runs outside Python; prepare the model it came from")
     for name, module in model.named_modules():
-        if install.is_prepared(module):
+        if is_prepared(module):
             raise ValueError(
                 f"{f'the module {name!r}' if name else 'this model'} is already prepared; "
                 "prepare works once, so start from a float model"

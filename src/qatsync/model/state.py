@@ -40,6 +40,10 @@ class State(Shared):
     frozen_batch_norm: bool = False
 
 
+def is_prepared(module: nn.Module) -> bool:
+    return MARK in vars(module)
+
+
 def is_root(module: nn.Module) -> bool:
     return "_qatsync" in vars(module)
 
@@ -51,7 +55,7 @@ def roots(model: nn.Module) -> list[Root]:
     if is_root(model):
         return [model]
     found = [module for module in model.modules() if is_root(module)]
-    if not found and MARK in vars(model):
+    if not found and is_prepared(model):
         raise ValueError(
             f"this {type(model).__name__} is only a part of a prepared model, which holds its "
             "ranges. Pass the whole, or a module that holds the whole and calls this part; or "

@@ -75,9 +75,10 @@ def _load(
         return
     if prefix + _HEADER in entries:
         header = _read_header(entries.pop(prefix + _HEADER))
-        _check_target(root, header)
-        _check_formats(root, header)
-        stored, own = header["sites"], _header(root)["sites"]
+        own_header = _header(root)
+        _check_target(header["target"], own_header["target"])
+        _check_formats(header["formats"], own_header["formats"])
+        stored, own = header["sites"], own_header["sites"]
         if stored != own:
             missing += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(own) - set(stored))]
             unexpected += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(stored) - set(own))]
@@ -132,20 +133,21 @@ def _checked(spans: Tensor) -> Tensor:
     return spans
 
 
-def _check_target(root: Root, header: dict[str, Any]) -> None:
-    if header["target"] != (own := root._qatsync.plan.target.name):
+def _check_target(stored: str, own: str) -> None:
+    if stored != own:
         warnings.warn(
-            f"qatsync: this state dict was trained for the target {header['target']!r}, and the "
+            f"qatsync: this state dict was trained for the target {stored!r}, and the "
             f"model is prepared for {own!r}, so its outputs will differ",
             stacklevel=2,
         )
 
 
-def _check_formats(root: Root, header: dict[str, Any]) -> None:
-    stored, own = (
-        {module: name for name, modules in each["formats"].items() for module in modules}
-        for each in (header, _header(root))
-    )
+def _by_module(formats: dict[str, list[str]]) -> dict[str, str]:
+    return {module: name for name, modules in formats.items() for module in modules}
+
+
+def _check_formats(stored_formats: dict[str, list[str]], own_formats: dict[str, list[str]]) -> None:
+    stored, own = _by_module(stored_formats), _by_module(own_formats)
     if changed := [module for module, name in own.items() if stored.get(module, name) != name]:
         first = changed[0]
         warnings.warn(
