@@ -193,8 +193,22 @@ def test_distillation_is_the_scaled_mean_divergence():
     assert teacher.grad is None
     masked = teacher.detach().index_fill(-1, torch.tensor([0]), -math.inf)
     assert qatsync.distillation_loss(masked, masked) == 0
-    with pytest.raises(ValueError, match="shape"):
-        qatsync.distillation_loss(student, teacher[0])
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher", "message"),
+    [
+        (torch.ones(2, 3), torch.ones(3), r"shape \(2, 3\), and the teacher's \(3,\)"),
+        (torch.ones(4, 1), torch.zeros(4, 1), "fewer than two classes on axis -1"),
+        (torch.ones(4, 9, 1, 1), torch.zeros(4, 9, 1, 1), "the classes' axis as dim="),
+        (torch.ones(()), torch.ones(()), "no axis -1"),
+        ({"logits": torch.ones(2, 3)}, torch.ones(2, 3), "student's logits must be a tensor"),
+        (torch.ones(2, 3), torch.ones(2, 3).long(), "teacher's logits are torch.int64"),
+    ],
+)
+def test_distillation_refuses_what_are_no_logits(student, teacher, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        qatsync.distillation_loss(student, teacher)
 
 
 def test_reestimation_averages_the_quantized_models_batches():
