@@ -2,7 +2,7 @@
 
 from qatsync.export import export, load
 from qatsync.model.calibrate import calibrate
-from qatsync.model.commit import update_ranges
+from qatsync.model.commit import discard_observations, update_ranges
 from qatsync.model.controls import disabled, freeze, ranges, unfreeze
 from qatsync.model.prepare import prepare
 from qatsync.model.reestimate import reestimate_batch_norm
@@ -22,6 +22,7 @@ __all__ = [
     "calibrate",
     "check",
     "disabled",
+    "discard_observations",
     "distillation_loss",
     "export",
     "freeze",

@@ -134,6 +134,31 @@ def test_a_step_that_grad_scaler_skips_waits_for_the_next(fused, device):
     assert commits(model) == 1
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_discarding_after_each_step_leaves_out_only_the_skipped_ones(fused):
+    model = layers()
+    optimizer, scaler = sgd(model, fused=fused), torch.amp.GradScaler("cpu")
+    for high, factor in (1, 1), (6e4, torch.inf), (101, 1):
+        optimizer.zero_grad()
+        scaler.scale(model(torch.tensor([[-1.0, high]])).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        qatsync.discard_observations(model)
+    assert (commits(model), input_range(model)) == (2, (-1, 2))
+
+
+def test_a_discarded_batch_leaves_no_trace():
+    model = layers("w4a4")
+    twin = copy.deepcopy(model)
+    feed(model, -1e4, 1e4)
+    model.zero_grad()
+    qatsync.discard_observations(torch.compile(model))
+    for each in model, twin:
+        feed(each, -1, 1)
+        sgd(each).step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
 def test_values_that_are_not_finite_never_reach_the_ranges():
     model = layers()
     model(torch.tensor([[torch.inf, 3.0], [-2.0, torch.nan]]))

@@ -35,6 +35,16 @@ def update_ranges(model: nn.Module) -> None:
         _commit(root)
 
 
+def discard_observations(model: nn.Module) -> None:
+    """Forget what this worker's forwards saw since the last commit, as for a skipped step.
+
+    ``zero_grad`` does not do this, so an outlier batch would count towards the next step's ranges.
+    It sends no message and waits for no device, and straight after a step it does nothing.
+    """
+    for root in roots(model):
+        root._qatsync_pending.fill_(ranges.NOTHING)
+
+
 @torch.no_grad()
 def _commit(root: Root, overflowed: Tensor | None = None) -> None:
     state = root._qatsync

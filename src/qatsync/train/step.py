@@ -90,8 +90,8 @@ class Stepper:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.scaler.is_enabled():
-            # A skipped step commits nothing, and a checkpoint holds committed ranges only.
-            qatsync.update_ranges(self._model)
+            # What a skipped step saw may be why it overflowed, and no checkpoint would hold it.
+            qatsync.discard_observations(self._model)
         self.optimizer.zero_grad()
 
     def _loss(self, forward: Callable[..., Any], batch: Batch) -> Tensor:
