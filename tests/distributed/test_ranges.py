@@ -291,6 +291,30 @@ def test_wrapping_spreads_a_checkpoint_that_only_rank_0_loaded():
     assert states[1]["norm.num_batches_tracked"] == 1
 
 
+def _checkpoint():
+    source = qatsync.prepare(float_model(), images(0), alone=True)
+    with qatsync.calibrate(source):
+        source(images(0))
+    qatsync.freeze(source)
+    return source.state_dict()
+
+
+@case
+def frozen_on_one_rank(rank):
+    model = qatsync.prepare(float_model(seed=rank), images(0))
+    with qatsync.calibrate(model):
+        model(images(0) * 1000)
+    if rank == 0:
+        model.load_state_dict(_checkpoint())
+    return _trained(ddp(model))
+
+
+def test_a_checkpoint_on_rank_0_brings_its_frozen_flags_and_outranks_a_calibration():
+    model = qatsync.prepare(float_model(), images(0))
+    model.load_state_dict(_checkpoint())
+    assert_matches(results(frozen_on_one_rank), _trained(model))
+
+
 def prepared_early(rank, connect, wrap):
     x = images(0) if connect is None else images(0).chunk(2)[rank]
     model = qatsync.prepare(float_model(), x)

@@ -82,6 +82,22 @@ def test_provisional_ranges_get_a_warning(ship):
     ship(qatsync.prepare(nn.Linear(4, 2), X), X, warns=["neither calibrated nor trained"])
 
 
+def test_sites_that_a_frozen_state_dict_lacked_get_a_warning_until_calibrated(ship):
+    x = torch.randn(4, 3, 6, 6)
+    source = qatsync.prepare(models.Residual(), x, target="tensorrt")
+    with qatsync.calibrate(source):
+        source(x)
+    qatsync.freeze(source)
+    model = qatsync.prepare(models.Residual(), x / 100)
+    with pytest.warns(UserWarning, match="qatsync") as caught:
+        model.load_state_dict(source.state_dict(), strict=False)
+    assert any("no ranges for 3 of 5 sites" in str(each.message) for each in caught)
+    ship(model, x, warns=["were neither calibrated nor trained"])
+    with qatsync.calibrate(model):
+        model(x)
+    ship(model, x)
+
+
 @pytest.mark.parametrize("error", [OSError("No space left on device"), KeyboardInterrupt()])
 def test_a_failed_write_keeps_the_old_file(error, path, monkeypatch):
     def half_a_save(model, draft, **_):

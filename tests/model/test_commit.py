@@ -219,7 +219,7 @@ def test_nothing_moves_in_eval_mode_or_when_frozen(recipe, stop):
     stop(model)
     feed(model, -1, 1)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "qatsync: this model is being trained in eval mode")
+        warnings.filterwarnings("ignore", "qatsync: .*(trained in eval mode|frozen before)")
         sgd(model).step()
     qatsync.unfreeze(model.train())
     qatsync.update_ranges(model)

@@ -76,7 +76,10 @@ def test_ranges_are_matched_by_name_not_by_row():
 def test_other_sites_are_named():
     warnings.filterwarnings("ignore", "qatsync.*another recipe")
     model, fewer = trained(), trained(recipe=qatsync.Recipe(overrides={"stem": None}))
-    with pytest.raises(RuntimeError, match=r"Missing key.*qatsync_ranges\[stem.0:conv.in\]"):
+    with (
+        pytest.warns(UserWarning, match=r"no ranges for 1 of 5 sites \(stem.0:conv.in\)"),
+        pytest.raises(RuntimeError, match=r"Missing key.*qatsync_ranges\[stem.0:conv.in\]"),
+    ):
         model.load_state_dict(fewer.state_dict())
     result = fewer.load_state_dict(model.state_dict(), strict=False)
     assert "qatsync_ranges[stem.0:conv.in]" in result.unexpected_keys
@@ -93,6 +96,7 @@ def test_other_sites_are_named():
     ],
 )
 def test_another_recipe_is_pointed_out(recipe, name):
+    warnings.filterwarnings("ignore", "qatsync: this state dict has no ranges for")
     with pytest.warns(UserWarning, match=f"another recipe.* had '{name}' and has 'w8-channel a8'"):
         trained().load_state_dict(trained(recipe=recipe).state_dict(), strict=False)
 

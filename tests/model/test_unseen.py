@@ -129,6 +129,14 @@ def test_training_in_eval_mode_on_provisional_ranges_is_reported():
     assert len(_steps(loaded)) == 1
 
 
+def test_training_on_ranges_that_were_frozen_while_provisional_is_reported():
+    early, late = qatsync.prepare(conv(), images()), calibrated(conv(), images())
+    qatsync.freeze(nn.ModuleList([early, late]))
+    (message,) = _steps(early, training=True)
+    assert "frozen before it was calibrated" in message
+    assert not _steps(late, training=True)
+
+
 def test_training_in_eval_mode_on_real_ranges_is_not():
     trained, loaded = (qatsync.prepare(conv(), images()) for _ in range(2))
     assert not _steps(trained, training=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qatsync.model.arithmetic import Arithmetic, about_float_input, clip_of
 from qatsync.model.frame import Frame
+from qatsync.model.notices import some
 from qatsync.model.plan import Site, Step
 from qatsync.model.state import Root
 from qatsync.quant import fake, reference
@@ -48,6 +49,7 @@ class Marks:
         self.items: list[Any] = []
         self.without_range: dict[str, bool] = {}  # whether each has seen data, all of it zeros
         self.float_inputs: dict[str, str] = {}
+        self.provisional: set[str] = set()
         self.uncalibrated = False
         self._indices: dict[Any, int] = {}
 
@@ -63,14 +65,20 @@ class Marks:
                 "the model was neither calibrated nor trained, so the file has the ranges of "
                 "prepare's example. Run some batches inside `with qatsync.calibrate(model):` first."
             )
+        elif self.provisional:
+            notes.append(
+                f"{some(sorted(self.provisional))} were neither calibrated nor trained, so the "
+                "file has the ranges of prepare's example there. Calibrate with inputs that reach "
+                "every branch."
+            )
         if names := [name for name, has_data in self.without_range.items() if not has_data]:
             notes.append(
-                f"{_some(names)} saw no data, so the file has float there, as training does. "
+                f"{some(names)} saw no data, so the file has float there, as training does. "
                 "Calibrate with inputs that reach every branch."
             )
         if names := [name for name, has_data in self.without_range.items() if has_data]:
             notes.append(
-                f"{_some(names)} saw only zeros, so the file has float there, as training does. "
+                f"{some(names)} saw only zeros, so the file has float there, as training does. "
                 "That costs only speed, and is to be expected of a dead ReLU or a zero query."
             )
         return notes
@@ -80,10 +88,6 @@ class Marks:
             self._indices[mark] = len(self.items)
             self.items.append(mark)
         return self._indices[mark]
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 # torch.onnx.ops.symbolic would lose the strides, which a later view may rely on.
@@ -133,6 +137,8 @@ class Marking(Arithmetic):
         if usable and math.isfinite(zero_point):
             mark = ActivationMark(site.name, self.target, site.grid, scale, int(zero_point), clamp)
             y = _mark_activation(x.float(), self.marks.index(mark)).to(x.dtype)
+            if not self._updates[site.row]:
+                self.marks.provisional.add(site.name)
         else:
             self.marks.without_range[site.name] = self._updates[site.row] > 0
             y = reference.clamped(x, clamp)

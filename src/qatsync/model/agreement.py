@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
+from qatsync.model.controls import set_frozen
 from qatsync.model.graph import Graph
 from qatsync.model.plan import Plan
 from qatsync.model.state import Root
@@ -16,8 +17,12 @@ from qatsync.quant import ranges
 from qatsync.quant.recipe import Recipe
 from qatsync.quant.targets import Target
 
+_IF_ALONE = "If this process trains alone, pass alone=True to prepare."
 
-def check_same(facts: Sequence[str], what: str, model: nn.Module, workers: Workers) -> None:
+
+def check_same(
+    facts: Sequence[str], what: str, model: nn.Module, workers: Workers, advice: str = _IF_ALONE
+) -> None:
     """Raise on all workers, naming the first difference, unless all have the same ``facts``."""
     digest = hashlib.sha256("\n".join(facts).encode()).digest()
     if len(set(workers.gather(digest, _device(model)))) == 1:
@@ -27,8 +32,7 @@ def check_same(facts: Sequence[str], what: str, model: nn.Module, workers: Worke
             if theirs != column[0]:
                 raise ValueError(
                     f"the workers are {what} different things: rank {workers.ranks[0]} has "
-                    f"{column[0]}, where rank {rank} has {theirs}. If this process trains alone, "
-                    "pass alone=True to prepare."
+                    f"{column[0]}, where rank {rank} has {theirs}. {advice}"
                 )
 
 
@@ -111,17 +115,29 @@ def meet(root: Root) -> None:
     """Check that the workers' models match, and give them the same ranges and statistics."""
     state = root._qatsync
     plan, workers = state.plan, state.workers
+    facts = [*_describe(root, plan.recipe, plan.target), *_describe_plan(plan)]
+    check_same(facts, "training", root, workers)
+    own = root._qatsync_loads, (state.frozen_ranges, state.frozen_batch_norm)
+    loads, frozen = zip(*workers.gather(own, _device(root)), strict=True)
+    if loads[0] > min(loads):  # the first worker has a checkpoint for all of them
+        set_frozen(root, *frozen[0])
+    else:
+        _check_same_freezing(root)
+        _merge_ranges(root, workers)
+    # Statistics and learned scales go with the weights, which DDP takes from its first worker.
+    copy_from_leader(state_buffers(root), True, workers)
+    root._qatsync_provisional = not root.qatsync_updates.any()
+    root._qatsync_met, root._qatsync_loads = True, 0
+
+
+def _check_same_freezing(root: Root) -> None:
+    state = root._qatsync
     facts = [
-        *_describe(root, plan.recipe, plan.target),
-        *_describe_plan(plan),
         f"{'frozen' if state.frozen_ranges else 'moving'} ranges",
         f"{'frozen' if state.frozen_batch_norm else 'live'} batch norm",
     ]
-    check_same(facts, "training", root, workers)
-    _merge_ranges(root, workers)
-    # Statistics and learned scales go with the weights, which DDP takes from its first worker.
-    copy_from_leader(state_buffers(root), True, workers)
-    root._qatsync_met = True
+    advice = "Call freeze on all of them, and load a checkpoint on the first or on all."
+    check_same(facts, "training", root, state.workers, advice)
 
 
 def _merge_ranges(root: Root, workers: Workers) -> None:
@@ -133,7 +149,6 @@ def _merge_ranges(root: Root, workers: Workers) -> None:
     widest = workers.max_(torch.where(counts[:, None], table * signs, ranges.NOTHING))
     table.copy_(torch.where(widest > ranges.NOTHING, widest * signs, 0))
     updates.copy_(most)
-    root._qatsync_provisional = not most.any()
 
 
 def state_buffers(root: Root, which: Callable[[nn.Module], bool] = lambda _: True) -> list[Tensor]:

@@ -14,6 +14,7 @@ from qatsync.model import agreement
 from qatsync.model.arithmetic import Arithmetic, clip_of
 from qatsync.model.blocks import block
 from qatsync.model.frame import Frame
+from qatsync.model.notices import some
 from qatsync.model.plan import Site, Step
 from qatsync.model.preserve import modes_kept
 from qatsync.model.state import Root, computing_with, roots
@@ -130,7 +131,8 @@ def _collecting(root: Root, with_counts: bool) -> Iterator[None]:
 def _check_workers_agree(root: Root, method: str, percentile: float) -> None:
     agreement.meet_once(root)
     facts = [f"the method {method!r}", f"the percentile {float(percentile)}"]
-    agreement.check_same(facts, "calibrating", root, root._qatsync.workers)
+    advice = "Give calibrate the same arguments on all of them."
+    agreement.check_same(facts, "calibrating", root, root._qatsync.workers, advice)
 
 
 def _take_clips(root: Root) -> None:
@@ -172,6 +174,6 @@ def _check(root: Root, observed: Tensor, seen: Tensor) -> None:
     if missed := [site.name for site, saw in zip(sites, seen.tolist(), strict=False) if not saw]:
         warnings.warn(
             f"qatsync: calibration never reached {len(missed)} of {len(sites)} sites, which keep "
-            f"their ranges: {', '.join(missed[:5])}{', ...' if len(missed) > 5 else ''}",
+            f"their ranges: {some(missed)}",
             stacklevel=6,
         )

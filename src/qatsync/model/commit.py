@@ -153,11 +153,23 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
             continue
         if _is_training(root):
             _check_nudges_are_held(root, held)
+            _check_frozen_ranges_are_real(root)
             # GradScaler skips a plain optimizer's step, but has a fused one run and do nothing.
             _commit(root, getattr(optimizer, "found_inf", None))
         else:
             _drop_nudges(root)
             _check_eval_mode_is_meant(root, held)
+
+
+def _check_frozen_ranges_are_real(root: Root) -> None:
+    state = root._qatsync
+    if state.frozen_ranges and root._qatsync_provisional and state.plan.sites and state.arithmetic:
+        warn_once(
+            f"{state.plan.token} provisional",
+            "this model's ranges were frozen before it was calibrated or trained, so it keeps "
+            "those of prepare's example. First run some batches inside "
+            "`with qatsync.calibrate(model):`.",
+        )
 
 
 def _check_eval_mode_is_meant(root: Root, held: set[int]) -> None:

@@ -1,6 +1,7 @@
-"""Warnings from inside a forward pass."""
+"""Warnings from inside a forward pass, and how warnings name sites."""
 
 import warnings
+from collections.abc import Sequence
 
 from qatsync._torch_private import run_while_tracing
 
@@ -13,3 +14,7 @@ def warn_once(key: str, message: str) -> None:
     if key not in _given:
         _given.add(key)
         warnings.warn(f"qatsync: {message}", stacklevel=2)
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -6,6 +6,7 @@
 - With learned formats, ``qatsync_clips`` is a buffer and ``qatsync_nudges`` a parameter, with an
   entry for each range and then for each clip; ``quant/learned.py`` explains them.
 - ``_qatsync_provisional`` says that no range has been committed, without asking the device.
+- ``_qatsync_loads`` counts the state dicts loaded since the workers last compared their models.
 - ``_qatsync`` is a ``State``, which is replaced and never changed, so replicas can share it.
 """
 
@@ -93,7 +94,7 @@ def attach(root: Root, state: State, spans: list[Span]) -> None:
     root._qatsync = state
     root.register_buffer("qatsync_ranges", ranges)
     root.register_buffer("qatsync_updates", ranges.new_zeros(len(ranges), dtype=torch.int64))
-    root._qatsync_provisional = True
+    root._qatsync_provisional, root._qatsync_loads = True, 0
     root._qatsync_pending = torch.full_like(ranges, NOTHING)
     root._qatsync_limits = ranges.new_tensor([site.limits for site in plan.sites] or [UNBOUNDED])
     momenta = [[0.0 if site.grid.learned else plan.recipe.momentum] for site in plan.sites]

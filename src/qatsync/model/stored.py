@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qatsync.model.controls import set_frozen
+from qatsync.model.notices import some
 from qatsync.model.state import Root
 from qatsync.quant.ranges import NOTHING
 from qatsync.quant.recipe import Recipe
@@ -80,9 +81,11 @@ def _load(
         _check_formats(header["formats"], own_header["formats"])
         stored, own = header["sites"], own_header["sites"]
         if stored != own:
-            missing += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(own) - set(stored))]
+            lacking = sorted(set(own) - set(stored))
+            missing += [f"{prefix}qatsync_ranges[{n}]" for n in lacking]
             unexpected += [f"{prefix}qatsync_ranges[{n}]" for n in sorted(set(stored) - set(own))]
             _match_rows(root, entries, prefix, stored, own)
+            _check_coverage(lacking, len(own))
         if header["clips"] and root._qatsync.plan.clips and prefix + _CLIPS in entries:
             _match_clips(root, entries, prefix, header["clips"], missing, unexpected)
     if root._qatsync.plan.clips and prefix + _CLIPS in entries:
@@ -94,6 +97,7 @@ def _load(
         root._qatsync_provisional = not (updates.is_meta or updates.any())
     if prefix + _FROZEN in entries:
         set_frozen(root, *entries.pop(prefix + _FROZEN).tolist())
+    root._qatsync_loads += 1
     root._qatsync_pending.fill_(NOTHING)
 
 
@@ -108,6 +112,7 @@ def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
     entries[prefix + "qatsync_ranges"] = root.qatsync_ranges
     entries[prefix + "qatsync_updates"] = torch.zeros_like(root.qatsync_updates)
     root._qatsync_provisional = True
+    root._qatsync_loads += 1
     if root._qatsync.plan.clips:
         entries[prefix + _CLIPS] = torch.ones_like(root.qatsync_clips)
     root._qatsync_pending.fill_(NOTHING)
@@ -154,6 +159,17 @@ def _check_formats(stored_formats: dict[str, list[str]], own_formats: dict[str, 
             "qatsync: this state dict was trained with another recipe, so the model's outputs will "
             f"differ. {len(changed)} of {len(own)} modules have other formats: {first!r} had "
             f"{stored[first]!r} and has {own[first]!r}. Use the same recipe, or calibrate.",
+            stacklevel=2,
+        )
+
+
+def _check_coverage(lacking: list[str], sites: int) -> None:
+    """``strict=False`` hides missing keys, and frozen ranges would never mend themselves."""
+    if lacking:
+        warnings.warn(
+            f"qatsync: this state dict has no ranges for {len(lacking)} of {sites} sites "
+            f"({some(lacking)}), so those in the model belong to other weights. Run some batches "
+            "inside `with qatsync.calibrate(model):` now.",
             stacklevel=2,
         )
 
