@@ -1,6 +1,7 @@
 """Learned and dynamic formats, distillation and batch-norm re-estimation."""
 
 import copy
+import json
 import math
 
 import pytest
@@ -12,6 +13,7 @@ import qatsync
 from qatsync import Activations, Recipe, Weights
 from qatsync.quant import learned, reference
 from qatsync.quant.formats import Grid, WeightGrid
+from tests.model.helpers import Net
 from tests.models import Residual, relative_error, step
 
 LEARNED = Recipe(Weights(3, learned=True), Activations(4, learned=True))
@@ -158,6 +160,42 @@ def test_w4a4_keeps_the_first_and_last_layer_at_8_bits():
         "head:linear.in": 8,
         "head:linear (weight)": 8,
     }
+
+
+def _opaque(x):
+    return torch.from_numpy(x.detach().numpy().copy())
+
+
+def _through_a_view(m, x):
+    joined = torch.zeros_like(x)
+    joined[:].copy_(m.a(x))
+    return m.d(m.c(m.b(joined)))
+
+
+def _with_hidden_states(m, x, norm=torch.tanh):
+    states = [x]
+    for layer in m.a, m.b, m.c, m.d:
+        states.append(states[-1] + layer(norm(states[-1])))
+    return states
+
+
+@pytest.mark.parametrize(
+    ("forward", "middle"),
+    [
+        (lambda m, x: (m.c(h := m.b(m.a(x)).relu()).sigmoid(), m.d(h)), "b"),
+        (lambda m, x: m.d(m.c(m.a(x / 2) * m.b(x.flip(0)))), "c"),
+        (lambda m, x: [m.d(m.c(m.b(m.a(row)))) for row in x.split(1)], "bc"),
+        (_with_hidden_states, "bc"),
+        (lambda m, x: _with_hidden_states(m, x, _opaque), "bc"),
+        (_through_a_view, "bc"),
+    ],
+    ids=["two heads", "two stems", "a loop", "hidden states", "unseen kernels", "a view"],
+)
+def test_the_ends_are_found_by_what_reads_what(forward, middle):
+    model = Net(forward, **{name: nn.Linear(4, 4) for name in "abcd"})
+    qatsync.prepare(model, torch.randn(2, 4), "w4a4")
+    header = json.loads(bytes(model.state_dict()["qatsync_header"].tolist()))
+    assert [name for name, _ in header["clips"]] == [f"{name}:linear" for name in middle]
 
 
 @pytest.mark.parametrize("frozen", [False, True])

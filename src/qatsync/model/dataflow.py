@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qatsync._torch_private import in_functorch_transform, tensor_version, tree_leaves
 from qatsync.model import macs, ops, recurrent
+from qatsync.model.ends import Ends, Origin
 from qatsync.model.graph import Graph, Key, Node, Source, Use
 from qatsync.model.ops import Op, Span
 from qatsync.model.plan import Layer
@@ -22,6 +23,7 @@ Names = frozenset[str]
 class _Value:
     """What a tensor holds. Ops that only move values pass it on, and writing makes a new one."""
 
+    origin: Origin
     producer: Key | None = None
     first_use: Use | None = None
     # For what does not depend on the model's input: the parameters that it is made from.
@@ -36,26 +38,28 @@ def tensors_in(tree: Any) -> list[Tensor]:
 class DataFlow:
     """A tensor of unknown origin counts as data, so that it is never taken for a weight."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.graph = Graph()
+    def __init__(self, model: nn.Module, inputs: Any) -> None:
+        self.graph, self.ends = Graph(), Ends()
         self._held = WeakIdKeyDictionary()
         self._reshaped = WeakIdKeyDictionary()  # since the last op of the table
         self._first_readers: dict[str, str] = {}
+        for tensor in tensors_in(inputs):
+            self._hold(tensor, _Value(None))
         for tensor in own_tensors(model):
-            self._hold(tensor, _Value(constant_of=frozenset()))
+            self._hold(tensor, _Value(None, constant_of=frozenset()))
         for name, parameter in model.named_parameters():
-            self._hold(parameter, _Value(constant_of=frozenset([name])))
+            self._hold(parameter, _Value(None, constant_of=frozenset([name])))
 
     def _hold(self, tensor: Tensor, value: _Value) -> None:
         self._held[tensor] = value, tensor_version(tensor)
 
     def _value(self, tensor: Tensor) -> _Value:
         if tensor not in self._held:
-            self._hold(tensor, _Value())
+            self._hold(tensor, _Value(self.ends.unknown()))
         value, version = self._held[tensor]
         if version != tensor_version(tensor):  # written through a view
             self._escape(value)
-            value = _Value(constant_of=value.constant_of or None)
+            value = _Value(self.ends.unknown(), constant_of=value.constant_of or None)
             self._hold(tensor, value)
         return value
 
@@ -98,7 +102,7 @@ class DataFlow:
                 self.graph.nodes[source.producer].moved = True
             for tensor in outputs:
                 # Parts of a tensor, such as queries and values, may differ widely in size.
-                part = _Value(source.producer, constant_of=source.constant_of)
+                part = _Value(source.origin, source.producer, constant_of=source.constant_of)
                 self._hold(tensor, part if ops.takes_a_part(func) else source)
             return result
         for value in () if in_hook else values:
@@ -108,8 +112,9 @@ class DataFlow:
         self._note_readers(name, values, is_product=count > 0)
         if count:
             self._note_product(f"{module}:{name}", count, macs.why_float(name, _has_weight(values)))
+        origin = self.ends.mixed(value.origin for value in values)
         for tensor in outputs:
-            self._hold(tensor, _Value(constant_of=constant_of))
+            self._hold(tensor, _Value(origin, constant_of=constant_of))
         return result
 
     def _note_readers(self, name: str, values: list[_Value], is_product: bool = False) -> None:
@@ -143,10 +148,13 @@ class DataFlow:
         self.kept(others)
         operands = [*values, *map(self._value, others)]
         self._note_readers(op.kind, operands)
-        made = _Value(key, constant_of=_constant_of(operands))
         result = func(*args, **kwargs)
         if op.role in ("weighted", "recurrent"):
             self._note_weights(node, args, values[0], result)
+        origin = self.ends.mixed(value.origin for value in operands)
+        if node.weight_shape is not None:
+            origin = self.ends.through_layer(key, origin)
+        made = _Value(origin, key, constant_of=_constant_of(operands))
         can_fold = op.role == "weighted" and op.bias is not None and op.axis == 0
         if can_fold and result.dim() == args[op.weight].dim():
             made.layer_input = inputs[0], tensor_version(inputs[0])
@@ -154,7 +162,7 @@ class DataFlow:
         if isinstance(result, Tensor):
             node.widen(_span(None, result))
         for tensor in tensors_in(result):
-            self._hold(tensor, made if tensor is result else _Value())
+            self._hold(tensor, made if tensor is result else _Value(origin))
         return result
 
     def _note_weights(self, node: Node, args: list[Any], data: _Value, result: Any) -> None:

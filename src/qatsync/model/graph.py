@@ -107,7 +107,7 @@ class Graph:
     train_calls: dict[Path, Calls] = field(default_factory=dict)
     train_modules: set[str] = field(default_factory=set)
     checkpointing: set[Path] = field(default_factory=set)  # calls that open a checkpoint
-    ends: set[Key] = field(default_factory=set)  # the first and last layer of each run
+    ends: set[Key] = field(default_factory=set)  # the first and last layers of each run
     products: dict[str, Layer] = field(default_factory=dict)  # by ops outside the table
     readers: dict[str, str] = field(default_factory=dict)  # parameter name: its op, "" if in table
 

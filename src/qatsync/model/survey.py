@@ -22,8 +22,6 @@ def survey(model: nn.Module, example: Any, label: str) -> Graph:
             "as the keyword arguments, and anything else as the one argument.)"
         ) from error
     graph = evaluated.graph
-    layers = [key for key, node in graph.nodes.items() if node.weight_shape is not None]
-    graph.ends = {*layers[:1], *layers[-1:]}
     for path, call in evaluated.calls.items():
         numbers = {label: list(range(len(lines))) for label, lines in call.lines.items()}
         graph.eval_calls[path] = _calls(call, numbers)

@@ -142,7 +142,7 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train
     with _aside(model):
         args, kwargs = copied((args, kwargs))
         model.train(training)
-        flow = DataFlow(model)
+        flow = DataFlow(model, (args, kwargs))
         result = Trace(flow.graph, {})
         for name, module in model.named_modules():
             if can_wrap(module):
@@ -157,6 +157,7 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train
         ):
             output = modes.call_under(_Outside(flow), modes.current(), model, args, kwargs)
         flow.returned(output)
+        flow.graph.ends = flow.ends.found()
     return result
 
 

@@ -18,8 +18,9 @@ class Recipe:
         overrides: Maps a glob over module names to a recipe, whose formats then apply to those
             modules and everything in them, or to ``None``, which keeps them in float. Where
             several globs match, the last wins.
-        first_and_last: A recipe for the first and the last layer that the example runs, which
-            suffer most from few bits. Overrides come before it.
+        first_and_last: A recipe for the first and last layers, which suffer most from few bits:
+            those that read no other layer, and those that no other layer reads. A model may
+            have several stems and heads. Overrides come before it.
     """
 
     weights: Weights = field(default_factory=Weights)
