@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qatsync
-from tests.model.helpers import assert_same, images, snapshot
+from tests.model.helpers import assert_same, calibrated, images, snapshot
 from tests.models import Residual, step
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")
@@ -21,7 +21,7 @@ def what_moves(model):
 
 @pytest.fixture
 def model():
-    return qatsync.prepare(Residual(), images())
+    return calibrated(Residual(), images())
 
 
 @pytest.mark.parametrize("ranges", [False, True])
