@@ -106,6 +106,14 @@ def test_a_proposal_leaves_the_inside_of_a_lifted_block_alone():
     assert list(overrides).index("0") < list(overrides).index("0.stem.0")
 
 
+@pytest.mark.parametrize(("recipe", "marked"), [("int8", True), ("w4a8", False)])
+def test_a_proposal_says_which_layers_lose_their_integer_kernels(recipe, marked):
+    x = torch.tensor([[0.0, 1, 2, 255]])  # exact at 8 bits, so only the weight is lifted
+    report = qatsync.report(calibrated(nn.Sequential(nn.Linear(4, 4)), x, recipe), [x])
+    assert "0" in report.propose().overrides
+    assert ("# runs on no integer kernel" in str(report)) == marked
+
+
 class Tags(HTMLParser):
     def __init__(self, text):
         super().__init__()

@@ -48,8 +48,14 @@ def _lifted(recipe: Recipe, row: Row) -> Recipe | None:
 
 
 def as_code(proposed: Overrides) -> str:
-    lines = [f"    {name!r}: {_code(recipe)}," for name, recipe in proposed.items()]
+    lines = [f"    {name!r}: {_code(each)},{_cost(each)}" for name, each in proposed.items()]
     return "\n".join(["{", *lines, "}"])
+
+
+def _cost(recipe: Recipe | None) -> str:
+    activations = recipe and recipe.activations
+    on_integers = activations and activations.bits == 8 and not activations.dynamic
+    return "" if on_integers else "  # runs on no integer kernel"
 
 
 def _code(value: Any) -> str:

@@ -13,7 +13,7 @@ from qatsync.report import page, proposal
 from qatsync.report.row import HEADINGS, Row
 
 _LIFTED = 5
-_PRINTED = 20
+PRINTED_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Report:
         return "\n".join(lines)
 
     def __str__(self) -> str:
-        return self.table(_PRINTED)
+        return self.table(PRINTED_ROWS)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that is valid JSON: an infinite ``snr_db`` becomes ``None``."""

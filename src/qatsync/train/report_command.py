@@ -12,6 +12,7 @@ from torch import nn
 
 import qatsync
 from qatsync._imports import call_factory, require
+from qatsync.report.result import PRINTED_ROWS
 from qatsync.train import checkpoint
 from qatsync.train.data.preprocessing import Preprocessing
 from qatsync.train.settings import Settings
@@ -27,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--data-path", help="default: the checkpoint's")
     parser.add_argument("--images", type=int, default=32, help="validation images (default 32)")
-    parser.add_argument("--rows", type=int, default=20, help="rows to print (default 20)")
+    parser.add_argument(
+        "--rows", type=int, default=PRINTED_ROWS, help="rows to print (default %(default)s)"
+    )
     parser.add_argument(
         "-o",
         "--output",
