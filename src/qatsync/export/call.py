@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qatsync._containers import parts_of
 from qatsync._examples import as_call
 from qatsync._random_state import random_state_kept
 from qatsync.export import trees
@@ -160,8 +161,8 @@ def _holds_data(value: Any, seen: set[int]) -> bool:
     if id(value) in seen or callable(value):
         return False
     seen.add(id(value))
-    held = trees.children(value) or getattr(value, "__dict__", {}).items()
-    return any(_holds_data(each, seen) for _, each in held)
+    held = parts_of(value) or getattr(value, "__dict__", {})
+    return any(_holds_data(each, seen) for each in held.values())
 
 
 def _check_output(output: Any) -> None:

@@ -1,45 +1,25 @@
-"""Nested arguments and outputs: finding their tensors, and describing their layout as JSON.
+"""Nested arguments and outputs: finding their tensors, and describing their layout as JSON."""
 
-torch's pytrees take a dataclass for a leaf, which would fix its tensors in the file as constants.
-"""
-
-import copy
-import dataclasses
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from qatsync._containers import field_names, parts_of, with_parts
 from qatsync._torch_private import register_tree
 
 Plain = bool | int | float | str | None
 Number = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
 
 
-def children(tree: Any) -> list[tuple[Any, Any]] | None:
-    """The keys and values of a container, or ``None`` for anything else."""
-    if isinstance(tree, Mapping):
-        return list(tree.items())
-    if isinstance(tree, tuple | list):
-        return list(zip(_fields(tree) or range(len(tree)), tree, strict=True))
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
-    return None
-
-
-def _fields(tree: Any) -> Sequence[str] | None:
-    """Of a named tuple, or of one of torch's own, such as the result of ``topk``."""
-    return getattr(tree, "__match_args__", None) if isinstance(tree, tuple) else None
-
-
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Everything that is no container, with the keys that lead to it joined by dots."""
-    if (items := children(tree)) is None:
+    if (parts := parts_of(tree)) is None:
         yield path, tree
-    for key, child in items or ():
+    for key, child in (parts or {}).items():
         yield from leaves(child, f"{path}.{key}" if path else str(key))
 
 
@@ -49,42 +29,28 @@ def tensors(tree: Any) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """The same containers around other tensors, visited in the order of ``leaves``."""
-    if (items := children(tree)) is None:
+    if (parts := parts_of(tree)) is None:
         return change(tree) if isinstance(tree, Tensor) else tree
-    changed = {key: map_tensors(change, child) for key, child in items}
-    if isinstance(tree, tuple | list):
-        values = changed.values()
-        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
-    rebuilt = copy.copy(tree) if hasattr(tree, "__dict__") else None
-    if isinstance(tree, Mapping):
-        if rebuilt is None:
-            return changed
-        for key, value in changed.items():
-            rebuilt[key] = value
-        return rebuilt
-    rebuilt = copy.copy(tree)
-    for key, value in changed.items():
-        object.__setattr__(rebuilt, key, value)
-    return rebuilt
+    return with_parts(tree, {key: map_tensors(change, part) for key, part in parts.items()})
 
 
 def describe(tree: Any) -> dict[str, Any]:
     """The layout of an output. What is neither a tensor nor a plain value becomes ``None``."""
     if isinstance(tree, Tensor):
         return {"kind": "tensor"}
-    if (items := children(tree)) is None:
+    if (parts := parts_of(tree)) is None:
         if isinstance(tree, Number):
             return {"kind": "number"}
         return {"kind": "constant", "value": tree if isinstance(tree, str) else None}
-    keys = [key if isinstance(key, Plain) else str(key) for key, _ in items]
-    return {"kind": _kind(tree), "keys": keys, "items": [describe(child) for _, child in items]}
+    keys = [key if isinstance(key, Plain) else str(key) for key in parts]
+    return {"kind": _kind(tree), "keys": keys, "items": list(map(describe, parts.values()))}
 
 
 def _kind(tree: Any) -> str:
     if isinstance(tree, PackedSequence):
         return "packed"
     if isinstance(tree, tuple):
-        return "named" if _fields(tree) else "tuple"
+        return "named" if field_names(tree) else "tuple"
     return "list" if isinstance(tree, list) else "dict" if type(tree) is dict else "record"
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from qatsync._containers import with_parts
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.axes import Axes, Evidence, Unmergeable
 from qatsync.parallel.data_parallel.folded import Folded
@@ -118,7 +119,7 @@ class Gather:
                 parts.items(), trees.part_specs(spec, parts, path), strict=True
             )
         }
-        return trees.rebuild(first, merged)
+        return with_parts(first, merged)
 
     def _by_sample(self, values: Sequence[Any], spec: Any, path: Path) -> bool:
         lengths = list(map(len, values))

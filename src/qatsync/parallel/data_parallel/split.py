@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from qatsync._containers import with_parts
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.trees import Path
 
@@ -76,7 +77,7 @@ def cut(node: Any, axes: dict[Path, Any], share: Share, path: Path = (), axis: A
     taken = {key: cut(part, axes, share, (*path, key), axis) for key, part in parts.items()}
     if type(node) is dict:
         return taken
-    return node if all(taken[key] is parts[key] for key in parts) else trees.rebuild(node, taken)
+    return node if all(taken[key] is parts[key] for key in parts) else with_parts(node, taken)
 
 
 def _take_packed(packed: PackedSequence, share: Share) -> PackedSequence:

@@ -1,15 +1,15 @@
 """Taking nested arguments and outputs apart, and putting them together again."""
 
-import copy
-import dataclasses
 import enum
 import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+
+from qatsync._containers import parts_of, with_parts
 
 Path = tuple[Any, ...]
 
@@ -26,32 +26,10 @@ def children(node: Any) -> dict[Any, Any] | None:
         return dict(enumerate(node))
     if kind in ATOMS or isinstance(node, (Tensor, PackedSequence)):
         return None
-    if isinstance(node, (list, tuple)):
-        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
-    if isinstance(node, Mapping):
-        return dict(node.items())
-    if dataclasses.is_dataclass(node):
-        names = [field.name for field in dataclasses.fields(node)]
-        return {name: getattr(node, name) for name in names if hasattr(node, name)}
+    if (parts := parts_of(node)) is not None:
+        return parts
     holds_data = is_record(node) and not callable(node) and tensors_within(node)
     return dict(vars(node)) if holds_data else None
-
-
-def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
-    """A structure like ``node`` with other parts."""
-    if isinstance(node, (list, tuple)):
-        values = list(parts.values())
-        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return type(node)(parts)  # type: ignore[call-arg]
-    # A copy keeps what the constructor would need, such as a defaultdict's factory.
-    result = copy.copy(node)
-    for key, value in parts.items():
-        if isinstance(result, MutableMapping):
-            result[key] = value
-        else:
-            object.__setattr__(result, key, value)
-    return result
 
 
 def is_record(node: Any) -> bool:
@@ -93,7 +71,7 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     if parts is None:
         return function(node)
     mapped = {key: map_leaves(function, part) for key, part in parts.items()}
-    return node if all(mapped[key] is parts[key] for key in parts) else rebuild(node, mapped)
+    return node if all(mapped[key] is parts[key] for key in parts) else with_parts(node, mapped)
 
 
 def move(node: Any, device: torch.device) -> Any:
