@@ -28,6 +28,11 @@ def test_tensor_versions():
     assert private.tensor_versions([x, frozen]) == [before[0] + 1, before[1]]
 
 
+def test_base_of():
+    x = torch.zeros(2, 2)
+    assert private.base_of(x[0][1:]) is private.base_of(x) is x
+
+
 def test_module_and_hook_tables():
     module = torch.nn.BatchNorm1d(1)
     module.child = torch.nn.ReLU()

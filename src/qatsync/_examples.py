@@ -1,10 +1,12 @@
 """The one convention for example inputs."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
+from qatsync._containers import parts_of, tensors_within, with_parts
 from qatsync._torch_private import tree_leaves, tree_map
 
 
@@ -20,6 +22,21 @@ def as_call(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def copied(inputs: Any) -> Any:
     """Forward may write to its inputs. One tensor passed twice stays one, as attention asks."""
-    tensors = {id(leaf): leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)}
-    copies = {key: tensor.clone() for key, tensor in tensors.items()}
-    return tree_map(lambda leaf: copies.get(id(leaf), leaf), inputs)
+    copies: dict[int, Tensor] = {}
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            if id(leaf) not in copies:
+                copies[id(leaf)] = leaf.clone()
+            return copies[id(leaf)]
+        if (parts := parts_of(leaf)) and tensors_within(leaf):
+            with suppress(TypeError):  # few models write to their inputs, so this is no error
+                return with_parts(leaf, tree_map(copy, parts))
+        return leaf
+
+    return tree_map(copy, inputs)
+
+
+def all_tensors(tree: Any) -> list[Tensor]:
+    """The tensors in a model's inputs or outputs, which may be made of any classes."""
+    return [tensor for leaf in tree_leaves(tree) for tensor in tensors_within(leaf, depth=6)]

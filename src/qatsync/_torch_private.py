@@ -95,6 +95,11 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def convert_tensors(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     """The class's own version of the method behind ``to``, ``cuda`` and ``half``."""
     return type(module)._apply(module, *args, **kwargs)

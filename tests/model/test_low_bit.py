@@ -13,6 +13,7 @@ import qatsync
 from qatsync import Activations, Recipe, Weights
 from qatsync.quant import learned, reference
 from qatsync.quant.formats import Grid, WeightGrid
+from tests.containers import CONTAINERS
 from tests.model.helpers import Net
 from tests.models import Residual, relative_error, step
 
@@ -172,6 +173,25 @@ def _through_a_view(m, x):
     return m.d(m.c(m.b(joined)))
 
 
+def _scaled_in_place(m, x):
+    first, other = m.a(x), x.clone()
+    other[:, :2] /= 255
+    return m.d(m.c(first * m.b(other)))
+
+
+def _head_written_to(m, x):
+    trunk = m.b(m.a(x))
+    boxes, scores = m.c(trunk), m.d(trunk)
+    boxes[:, :2].sigmoid_()
+    return boxes, scores
+
+
+def _shaped_after_a_head(m, x):
+    trunk = m.b(m.a(x))
+    head = m.c(trunk)
+    return head, m.d(trunk.type_as(head) + head.new_zeros(4) + torch.ones_like(head))
+
+
 def _with_hidden_states(m, x, norm=torch.tanh):
     states = [x]
     for layer in m.a, m.b, m.c, m.d:
@@ -188,14 +208,28 @@ def _with_hidden_states(m, x, norm=torch.tanh):
         (_with_hidden_states, "bc"),
         (lambda m, x: _with_hidden_states(m, x, _opaque), "bc"),
         (_through_a_view, "bc"),
+        (_scaled_in_place, "c"),
+        (_head_written_to, "b"),
+        (_shaped_after_a_head, "b"),
     ],
-    ids=["two heads", "two stems", "a loop", "hidden states", "unseen kernels", "a view"],
 )
 def test_the_ends_are_found_by_what_reads_what(forward, middle):
     model = Net(forward, **{name: nn.Linear(4, 4) for name in "abcd"})
     qatsync.prepare(model, torch.randn(2, 4), "w4a4")
+    assert _learned_layers(model) == [f"{name}:linear" for name in middle]
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_stems_are_found_in_any_container(kind):
+    layers = {name: nn.Linear(4, 4) for name in "abcd"}
+    model = Net(lambda m, batch: m.d(m.c(m.a(batch.x) * m.b(batch.y))), **layers)
+    qatsync.prepare(model, (kind(x=torch.randn(2, 4), y=torch.randn(2, 4)),), "w4a4")
+    assert _learned_layers(model) == ["c:linear"]
+
+
+def _learned_layers(model):
     header = json.loads(bytes(model.state_dict()["qatsync_header"].tolist()))
-    assert [name for name, _ in header["clips"]] == [f"{name}:linear" for name in middle]
+    return [name for name, _ in header["clips"]]
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -39,6 +39,7 @@ class Call:
         ]
         self._leaves = dict(trees.leaves(by_name(self._positional, args, kwargs)))
         _check_arguments(self._leaves)
+        trees.map_tensors(Tensor.detach, self._call)  # a container's refusal is not the model's
         self._choose_inputs({p: leaf for p, leaf in self._leaves.items() if torch.is_tensor(leaf)})
         _check_output(self._output)
         self.layout = trees.describe(self._output)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qatsync._torch_private import in_functorch_transform, tensor_version, tree_leaves
+from qatsync._torch_private import base_of, in_functorch_transform, tensor_version, tree_leaves
 from qatsync.model import macs, ops, recurrent
 from qatsync.model.ends import Ends, Origin
 from qatsync.model.graph import Graph, Key, Node, Source, Use
@@ -38,12 +38,13 @@ def tensors_in(tree: Any) -> list[Tensor]:
 class DataFlow:
     """A tensor of unknown origin counts as data, so that it is never taken for a weight."""
 
-    def __init__(self, model: nn.Module, inputs: Any) -> None:
+    def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
         self.graph, self.ends = Graph(), Ends()
         self._held = WeakIdKeyDictionary()
         self._reshaped = WeakIdKeyDictionary()  # since the last op of the table
+        self._written = WeakIdKeyDictionary()  # by base: its version, and the origin of all writes
         self._first_readers: dict[str, str] = {}
-        for tensor in tensors_in(inputs):
+        for tensor in inputs:
             self._hold(tensor, _Value(None))
         for tensor in own_tensors(model):
             self._hold(tensor, _Value(None, constant_of=frozenset()))
@@ -53,13 +54,24 @@ class DataFlow:
     def _hold(self, tensor: Tensor, value: _Value) -> None:
         self._held[tensor] = value, tensor_version(tensor)
 
+    def _made(self, tensor: Tensor, value: _Value) -> None:
+        """Hold an op's result, which may be one of its inputs, and so a part of other tensors."""
+        if tensor in self._held and self._held[tensor][1] != tensor_version(tensor):
+            _, earlier = self._written.get(base_of(tensor), (None, None))
+            origin = self.ends.mixed([earlier, value.origin])
+            self._written[base_of(tensor)] = tensor_version(tensor), origin
+        self._hold(tensor, value)
+
     def _value(self, tensor: Tensor) -> _Value:
         if tensor not in self._held:
             self._hold(tensor, _Value(self.ends.unknown()))
         value, version = self._held[tensor]
         if version != tensor_version(tensor):  # written through a view
             self._escape(value)
-            value = _Value(self.ends.unknown(), constant_of=value.constant_of or None)
+            last, written = self._written.get(base_of(tensor), (None, None))
+            seen = last == tensor_version(tensor)
+            origin = self.ends.mixed([value.origin, written]) if seen else self.ends.unknown()
+            value = _Value(origin, constant_of=value.constant_of or None)
             self._hold(tensor, value)
         return value
 
@@ -71,14 +83,6 @@ class DataFlow:
         """Note that something other than an op of the table will read these."""
         for tensor in tensors:
             self._escape(self._value(tensor))
-
-    def returned(self, output: Any, depth: int = 3) -> None:
-        """The same for the model's output, which may be made of any classes."""
-        self.kept(tensors_in(output))
-        for leaf in tree_leaves(output) if depth else ():
-            if not isinstance(leaf, Tensor | nn.Module | type):
-                items = list(leaf.values()) if isinstance(leaf, dict) else []
-                self.returned([*items, *getattr(leaf, "__dict__", {}).values()], depth - 1)
 
     def run_other(
         self, module: str, func: Any, args: Any, kwargs: dict[str, Any], in_hook: bool
@@ -112,9 +116,9 @@ class DataFlow:
         self._note_readers(name, values, is_product=count > 0)
         if count:
             self._note_product(f"{module}:{name}", count, macs.why_float(name, _has_weight(values)))
-        origin = self.ends.mixed(value.origin for value in values)
+        origin = self.ends.mixed(value.origin for value in ops.with_values_read(func, values))
         for tensor in outputs:
-            self._hold(tensor, _Value(origin, constant_of=constant_of))
+            self._made(tensor, _Value(origin, constant_of=constant_of))
         return result
 
     def _note_readers(self, name: str, values: list[_Value], is_product: bool = False) -> None:
@@ -162,7 +166,7 @@ class DataFlow:
         if isinstance(result, Tensor):
             node.widen(_span(None, result))
         for tensor in tensors_in(result):
-            self._hold(tensor, made if tensor is result else _Value(origin))
+            self._made(tensor, made if tensor is result else _Value(origin))
         return result
 
     def _note_weights(self, node: Node, args: list[Any], data: _Value, result: Any) -> None:

@@ -135,6 +135,14 @@ def only_moves_values(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     return getattr(func, "__name__", "") in _MOVER_NAMES
 
 
+def with_values_read(func: Callable[..., Any], tensors: list[Any]) -> list[Any]:
+    """Of what stands for an op's tensors, those that give more than a shape, dtype or device."""
+    name = getattr(func, "__name__", "")
+    if name in ("to", "type_as"):
+        return tensors[:1]
+    return tensors[1:] if name.startswith("new_") or name.endswith("_like") else tensors
+
+
 def can_fold_batch(func: Callable[..., Any]) -> bool:
     """Whether an op can move the samples of a batch to another axis than the first."""
     names = ("__getitem__", "permute", "reshape", "transpose", "unflatten", "unsqueeze", "view")

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from qatsync import _torch_private as private
-from qatsync._examples import copied
+from qatsync._examples import all_tensors, copied
 from qatsync.model import methods, modes, ops
 from qatsync.model.bypass import Bypassing, accounted_for
 from qatsync.model.dataflow import DataFlow, tensors_in
@@ -142,7 +142,7 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train
     with _aside(model):
         args, kwargs = copied((args, kwargs))
         model.train(training)
-        flow = DataFlow(model, (args, kwargs))
+        flow = DataFlow(model, all_tensors((args, kwargs)))
         result = Trace(flow.graph, {})
         for name, module in model.named_modules():
             if can_wrap(module):
@@ -156,7 +156,7 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train
             Bypassing(flow.kept),
         ):
             output = modes.call_under(_Outside(flow), modes.current(), model, args, kwargs)
-        flow.returned(output)
+        flow.kept(all_tensors(output))
         flow.graph.ends = flow.ends.found()
     return result
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qatsync._containers import is_record
 from qatsync.parallel.data_parallel.rebind import CONTAINERS, Rebinder
 from qatsync.parallel.data_parallel.replicas import Replica
-from qatsync.parallel.data_parallel.trees import is_record
 
 
 class _Cloner(Rebinder):

@@ -19,7 +19,9 @@ SAMPLE = "[sample]"
 def _matches(whole: Any, parts: Sequence[Any], rows: Sequence[int], path: Path) -> Iterator[Match]:
     if isinstance(whole, PackedSequence) and all(isinstance(p, PackedSequence) for p in parts):
         whole, *parts = (pad_packed_sequence(each, True)[0] for each in (whole, *parts))
-    if all(hasattr(a, "__array_interface__") and a.dtype.kind in "biufc" for a in (whole, *parts)):
+    if all(
+        hasattr(type(a), "__array_interface__") and a.dtype.kind in "biufc" for a in (whole, *parts)
+    ):
         whole, *parts = (torch.tensor(array.copy()) for array in (whole, *parts))
     if isinstance(whole, Tensor):
         if all(isinstance(part, Tensor) and part.dim() == whole.dim() for part in parts):

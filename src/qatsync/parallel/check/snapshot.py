@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from qatsync._containers import ATOMS
 from qatsync._torch_private import module_tables
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.gather import agree
@@ -47,7 +48,7 @@ def _content(leaf: Any) -> Any:
         return None
     if isinstance(leaf, Tensor):
         return leaf.detach().clone()
-    return leaf if type(leaf) in trees.ATOMS else type(leaf)
+    return leaf if type(leaf) in ATOMS else type(leaf)
 
 
 def same_contents(one: Value | None, other: Value | None) -> bool:

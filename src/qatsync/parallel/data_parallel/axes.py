@@ -18,7 +18,7 @@ class Unmergeable(ValueError):
 
 def shape_of(value: Any) -> Shape | None:
     """A list's length and an integer's value can count rows, just as a tensor's sizes can."""
-    if isinstance(value, Tensor) or hasattr(value, "__array_interface__"):
+    if isinstance(value, Tensor) or hasattr(type(value), "__array_interface__"):
         return value.shape
     if isinstance(value, (list, tuple)):
         return (len(value),)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from qatsync._containers import with_parts
+from qatsync._containers import ATOMS, is_record, with_parts
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.axes import Axes, Evidence, Unmergeable
 from qatsync.parallel.data_parallel.folded import Folded
@@ -43,10 +43,10 @@ def _same_object(first: Any, other: Any) -> bool:
     if other is first or (other == first) is True:
         return True
     # A helper object that each replica built from the same settings.
-    if type(other) is not type(first) or not trees.is_record(first) or not vars(first):
+    if type(other) is not type(first) or not is_record(first) or not vars(first):
         return False
     settings = [*vars(first).values(), *vars(other).values()]
-    return all(type(each) in trees.ATOMS for each in settings) and vars(first) == vars(other)
+    return all(type(each) in ATOMS for each in settings) and vars(first) == vars(other)
 
 
 def _same_tensor(first: Tensor, other: Tensor) -> bool:
@@ -84,7 +84,11 @@ class Gather:
             raise Unmergeable(f"the replicas' types for {trees.label(path)} differ: {kinds}")
         if isinstance(first, PackedSequence):
             return join_packed(values, self.device)
-        if hasattr(first, "__array_interface__") and first.ndim and first.dtype.kind in "biufc":
+        if (
+            hasattr(type(first), "__array_interface__")
+            and first.ndim
+            and first.dtype.kind in "biufc"
+        ):
             merged = self._tensors([torch.tensor(value) for value in values], spec, path)
             return merged.cpu().numpy()
         parts = trees.children(first)
@@ -245,7 +249,7 @@ def _numbers(values: Sequence[Any]) -> bool:
 
 def _fields(node: Any) -> set[str]:
     """A ModelOutput leaves out the fields that are None, as its loss is without labels."""
-    return set(getattr(node, "__dataclass_fields__", ()))
+    return set(getattr(type(node), "__dataclass_fields__", ()))
 
 
 def _shapes(values: Sequence[Tensor]) -> str:

@@ -119,7 +119,7 @@ def _sequence_options(part: Part, batch: Part, rows: int, dim: int) -> tuple[Any
         raise ValueError(f"{trees.label(part.path)} has {len(value)} samples, not {rows}")
     if spec == SAMPLES or part is batch:
         return (SAMPLES,)
-    if hasattr(value, "__array_interface__"):
+    if hasattr(type(value), "__array_interface__"):
         return (SAMPLES,) if value.shape[:1] == (rows,) else ()
     if type(value) not in (list, tuple) or len(value) != rows or not isinstance(spec, str | int):
         return ()

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from qatsync._containers import tensors_within
 from qatsync._torch_private import tensor_versions
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.gather import agree
@@ -78,5 +79,5 @@ def _changed(value: object, before: tuple[list[Tensor], list[int]]) -> bool:
 
 
 def _held(value: object) -> tuple[list[Tensor], list[int]]:
-    tensors = trees.tensors_within(value)
+    tensors = tensors_within(value)
     return tensors, tensor_versions(tensors)

@@ -1,22 +1,17 @@
 """Taking nested arguments and outputs apart, and putting them together again."""
 
-import enum
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from qatsync._containers import parts_of, with_parts
+from qatsync._containers import ATOMS, is_record, parts_of, tensors_within, with_parts
 
 Path = tuple[Any, ...]
 
 AUTO = "auto"
-ATOMS = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, type, torch.dtype, torch.device}
-)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
@@ -30,25 +25,6 @@ def children(node: Any) -> dict[Any, Any] | None:
         return parts
     holds_data = is_record(node) and not callable(node) and tensors_within(node)
     return dict(vars(node)) if holds_data else None
-
-
-def is_record(node: Any) -> bool:
-    """Whether this is a plain object that keeps data in its attributes."""
-    special = (nn.Module, Tensor, type, enum.Enum, types.ModuleType, types.FunctionType)
-    return hasattr(node, "__dict__") and not isinstance(node, special)
-
-
-def tensors_within(node: Any, depth: int = 4) -> list[Tensor]:
-    """The tensors a few steps from any object. The limit also ends cycles."""
-    if isinstance(node, Tensor):
-        return [node]
-    if depth == 0 or type(node) in ATOMS:
-        return []
-    if isinstance(node, dict):
-        node = list(node.values())
-    elif not isinstance(node, (list, tuple)):
-        node = list(vars(node).values()) if is_record(node) else []
-    return [tensor for part in node for tensor in tensors_within(part, depth - 1)]
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
