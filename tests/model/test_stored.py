@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.optim import swa_utils
 
 import qatsync
@@ -149,6 +150,37 @@ def test_a_moving_average_of_the_model_has_finite_ranges():
         average.update_parameters(model)
     assert qatsync.ranges(average)["positive:linear.in"] == pytest.approx((1.5, 1.5))
     assert qatsync.ranges(average)["negative:linear.in"] == (0, 0)
+
+
+def test_a_moving_average_of_buffers_still_saves_and_loads():
+    model = trained()
+    update = swa_utils.get_ema_multi_avg_fn(0.999)
+    average = swa_utils.AveragedModel(model, multi_avg_fn=update, use_buffers=True)
+    for _ in range(3):
+        average.update_parameters(model)
+    average.module.qatsync_header.sub_(1)  # what truncating an average does to some bytes
+    assert_same(average.module.state_dict()["qatsync_header"], model.qatsync_header)
+    model.load_state_dict(average.module.state_dict())
+
+
+def test_parameters_and_buffers_are_the_whole_state():
+    model = trained()
+    qatsync.freeze(model, ranges=False)
+    assert_same(dict([*model.named_parameters(), *model.named_buffers()]), model.state_dict())
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.Sequential])
+def test_torchs_checkpoint_functions_see_through_a_wrapper(wrap):
+    source, model = trained(), qatsync.prepare(Residual(), images())
+    qatsync.freeze(source)
+    set_model_state_dict(wrap(model), get_model_state_dict(wrap(source)))
+    assert_same(model.state_dict(), source.state_dict())
+
+
+def test_assigning_to_a_model_without_storage():
+    source, model = trained(), trained().to("meta")
+    model.load_state_dict(source.state_dict(), assign=True)
+    assert_same(dict(model.named_buffers()), dict(source.named_buffers()))
 
 
 def test_half_precision_copies_of_ranges_are_widened_again():

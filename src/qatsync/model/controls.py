@@ -34,6 +34,7 @@ def unfreeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) 
 
 def set_frozen(root: Root, ranges: bool, batch_norm: bool) -> None:
     change(root, frozen_ranges=bool(ranges), frozen_batch_norm=bool(batch_norm))
+    root.qatsync_frozen[0], root.qatsync_frozen[1] = bool(ranges), bool(batch_norm)
     if ranges:
         root._qatsync_pending.fill_(NOTHING)
     for module in root.modules():

@@ -26,7 +26,7 @@ def install(root: Root, placed: Mapping[str, Placed]) -> None:
         _wrap(module, root, placed[name])
     _override(root, root, placed[""], private.CONVERT_METHOD, methods.convert)
     _override(root, root, placed[""], private.REPLICATE_METHOD, _replicate)
-    stored.add_hooks(root)
+    stored.attach(root)
     root._qatsync_registration = _Registration()
     root._qatsync_registration.__setstate__({"root": root})
 

@@ -1,6 +1,7 @@
 """The state of a prepared model. All of it is in attributes of the root module.
 
 - ``qatsync_ranges`` and ``qatsync_updates`` are buffers; ``quant/ranges.py`` explains them.
+- ``qatsync_header`` and ``qatsync_frozen`` are buffers that repeat ``State``; see ``stored.py``.
 - ``_qatsync_pending`` is no buffer, since DDP would overwrite it with rank 0's between the
   forwards of one step. ``_qatsync_limits`` and ``_qatsync_momenta`` are constant.
 - With learned formats, ``qatsync_clips`` is a buffer and ``qatsync_nudges`` a parameter, with an

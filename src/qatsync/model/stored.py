@@ -16,11 +16,14 @@ from qatsync.quant.recipe import Recipe
 FORMAT_VERSION = 1
 _TABLES = ("qatsync_ranges", "qatsync_updates")
 _CLIPS, _NUDGES = "qatsync_clips", "qatsync_nudges"
-# These two are no buffers, since averaging two models' buffers would garble them.
+# These two are buffers, since torch.distributed.checkpoint knows no other keys. Averaging two
+# models' buffers garbles them, so they are never read: a state dict gets them from the State.
 _HEADER, _FROZEN = "qatsync_header", "qatsync_frozen"
 
 
-def add_hooks(root: Root) -> None:
+def attach(root: Root) -> None:
+    for key, value in _labels(root, root.qatsync_ranges.device).items():
+        root.register_buffer(key, value)
     root.register_state_dict_post_hook(_save)
     root.register_load_state_dict_pre_hook(_load)
 
@@ -47,12 +50,16 @@ def _format_name(recipe: Recipe | None) -> str:
     return name
 
 
-def _save(root: Root, entries: dict[str, Any], prefix: str, _: Any) -> None:
-    state, device = root._qatsync, root.qatsync_ranges.device
+def _labels(root: Root, device: torch.device) -> dict[str, Tensor]:
+    state = root._qatsync
     text = json.dumps(_header(root), separators=(",", ":")).encode()
-    entries[prefix + _HEADER] = torch.tensor(list(text), dtype=torch.uint8, device=device)
-    frozen = [state.frozen_ranges, state.frozen_batch_norm]
-    entries[prefix + _FROZEN] = torch.tensor(frozen, dtype=torch.uint8, device=device)
+    values = {_HEADER: list(text), _FROZEN: [state.frozen_ranges, state.frozen_batch_norm]}
+    return {key: torch.tensor(v, dtype=torch.uint8, device=device) for key, v in values.items()}
+
+
+def _save(root: Root, entries: dict[str, Any], prefix: str, _: Any) -> None:
+    device = entries.get(prefix + "qatsync_ranges", root.qatsync_ranges).device
+    entries.update({prefix + key: value for key, value in _labels(root, device).items()})
 
 
 def _load(
@@ -71,11 +78,18 @@ def _load(
     if (nudges := getattr(root, _NUDGES, None)) is not None:
         fits = stored_nudges is not None and stored_nudges.shape == nudges.shape
         entries[prefix + _NUDGES] = stored_nudges if fits else torch.zeros_like(nudges)
-    if not any(prefix + key in entries for key in (*_TABLES, _HEADER)):
+    if any(prefix + key in entries for key in (*_TABLES, _HEADER)):
+        _load_prepared(root, entries, prefix, missing, unexpected)
+    else:
         _load_float(root, entries, prefix)
-        return
+    _save(root, entries, prefix, None)
+
+
+def _load_prepared(
+    root: Root, entries: dict[str, Any], prefix: str, missing: list[str], unexpected: list[str]
+) -> None:
     if prefix + _HEADER in entries:
-        header = _read_header(entries.pop(prefix + _HEADER))
+        header = _read_header(entries[prefix + _HEADER])
         own_header = _header(root)
         _check_target(header["target"], own_header["target"])
         _check_formats(header["formats"], own_header["formats"])
@@ -96,7 +110,7 @@ def _load(
         entries[prefix + "qatsync_updates"] = updates.to(torch.int64)
         root._qatsync_provisional = not (updates.is_meta or updates.any())
     if prefix + _FROZEN in entries:
-        set_frozen(root, *entries.pop(prefix + _FROZEN).tolist())
+        set_frozen(root, *entries[prefix + _FROZEN].tolist())
     root._qatsync_loads += 1
     root._qatsync_pending.fill_(NOTHING)
 
