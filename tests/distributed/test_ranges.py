@@ -6,6 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
@@ -22,10 +27,12 @@ from tests.distributed.helpers import (
     images,
     loss_of,
     once,
+    shard,
     share,
     state_of,
     train_step,
 )
+from tests.model.helpers import notices
 from tests.models import Dynamic, Residual
 from tests.processes import run_ranks
 
@@ -301,7 +308,7 @@ def _checkpoint():
 
 @case
 def frozen_on_one_rank(rank):
-    model = qatsync.prepare(float_model(seed=rank), images(0))
+    model = qatsync.prepare(float_model(seed=1), images(0))
     with qatsync.calibrate(model):
         model(images(0) * 1000)
     if rank == 0:
@@ -313,6 +320,47 @@ def test_a_checkpoint_on_rank_0_brings_its_frozen_flags_and_outranks_a_calibrati
     model = qatsync.prepare(float_model(), images(0))
     model.load_state_dict(_checkpoint())
     assert_matches(results(frozen_on_one_rank), _trained(model))
+
+
+@case
+def through_torchs_functions(rank):
+    states = []
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for wrap in ddp, shard:
+        model = qatsync.prepare(float_model(seed=1), images(0))
+        wrapped = wrap(model)
+        set_model_state_dict(wrapped, {} if rank else _checkpoint(), options=options)
+        assert get_model_state_dict(wrapped).keys() == _checkpoint().keys()
+        states.append(state_of(model))
+    return states
+
+
+def test_torchs_broadcast_of_a_checkpoint_brings_all_of_it():
+    for states in results(through_torchs_functions):
+        assert_identical([*states, _checkpoint()])
+
+
+@case
+def loaded_by_halves(rank):
+    early, late = (qatsync.prepare(float_model(seed=1), images(0)) for _ in range(2))
+    (late if rank else early).load_state_dict(_checkpoint())
+    before = state_of(late)
+    with notices() as messages:
+        with qatsync.calibrate(early):
+            early(images(0))
+        ddp(late)
+        ddp(early)
+        with qatsync.calibrate(early):
+            early(images(0))
+    return messages, before, state_of(late)
+
+
+def test_a_checkpoint_that_not_all_ranks_go_on_with_is_pointed_out():
+    ranks = results(loaded_by_halves)
+    for (calibrating, wrapping), _, state in ranks:
+        assert "ranks 0 and 1 differ in 'stem.0.weight'" in calibrating
+        assert "rank 1 has loaded a state dict and rank 0" in wrapping
+        assert_identical([state, ranks[0][1]])
 
 
 def prepared_early(rank, connect, wrap):

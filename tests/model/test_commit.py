@@ -159,6 +159,12 @@ def test_a_discarded_batch_leaves_no_trace():
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
+def test_calibration_refuses_to_discard():
+    model = layers()
+    with pytest.raises(RuntimeError, match="cannot forget"), qatsync.calibrate(model):
+        qatsync.discard_observations(model)
+
+
 def test_values_that_are_not_finite_never_reach_the_ranges():
     model = layers()
     model(torch.tensor([[torch.inf, 3.0], [-2.0, torch.nan]]))

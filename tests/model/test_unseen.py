@@ -137,6 +137,14 @@ def test_training_on_ranges_that_were_frozen_while_provisional_is_reported():
     assert not _steps(late, training=True)
 
 
+def test_a_commit_by_hand_in_eval_mode_gives_real_ranges():
+    model = qatsync.prepare(conv(), images())
+    model(images())
+    qatsync.update_ranges(model.eval())
+    qatsync.freeze(model)
+    assert not _steps(model, training=True)
+
+
 def test_training_in_eval_mode_on_real_ranges_is_not():
     trained, loaded = (qatsync.prepare(conv(), images()) for _ in range(2))
     assert not _steps(trained, training=True)

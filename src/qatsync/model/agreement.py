@@ -1,6 +1,7 @@
 """Making sure that all workers prepare the same thing, and start from the same state."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 
@@ -119,7 +120,8 @@ def meet(root: Root) -> None:
     check_same(facts, "training", root, workers)
     own = root._qatsync_loads, (state.frozen_ranges, state.frozen_batch_norm)
     loads, frozen = zip(*workers.gather(own, _device(root)), strict=True)
-    if loads[0] > min(loads):  # the first worker has a checkpoint for all of them
+    if len(set(loads)) > 1:  # only some have a checkpoint, and the first worker's weights win
+        _check_first_has_loaded(loads, workers)
         set_frozen(root, *frozen[0])
     else:
         _check_same_freezing(root)
@@ -128,6 +130,32 @@ def meet(root: Root) -> None:
     copy_from_leader(state_buffers(root), True, workers)
     root._qatsync_provisional = not root.qatsync_updates.any()
     root._qatsync_met, root._qatsync_loads = True, 0
+
+
+def _check_first_has_loaded(loads: Sequence[int], workers: Workers) -> None:
+    if not loads[0]:
+        warnings.warn(
+            f"qatsync: rank {workers.ranks[loads.index(max(loads))]} has loaded a state dict and "
+            f"rank {workers.ranks[0]}, whose state all workers take, has not. Load it on the "
+            "first or on all.",
+            stacklevel=2,
+        )
+
+
+@torch.no_grad()
+def unlike_weights(root: Root) -> str | None:
+    """Names the first parameter in which the workers differ. Sharded ones are meant to."""
+    workers = root._qatsync.workers
+    if not workers.together:
+        return None
+    whole = {name: p for name, p in root.named_parameters() if type(p) is nn.Parameter}
+    sizes = {name: p.abs().sum(dtype=torch.float64).item() for name, p in whole.items()}
+    first, *others = workers.gather(sizes, _device(root))
+    for rank, theirs in zip(workers.ranks[1:], others, strict=True):
+        for name, size in first.items():
+            if abs(theirs.get(name, size) - size) > 1e-6 * size:
+                return f"ranks {workers.ranks[0]} and {rank} differ in {name!r}"
+    return None
 
 
 def _check_same_freezing(root: Root) -> None:

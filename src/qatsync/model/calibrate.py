@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qatsync._examples import all_tensors
 from qatsync._torch_private import tree_leaves
 from qatsync.model import agreement
 from qatsync.model.arithmetic import Arithmetic, clip_of
@@ -33,11 +34,11 @@ class _Calibration(Arithmetic):
 
     def enter(self, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The last row is for the model's inputs, since biases make sites non-zero whatever comes.
-        for value in tree_leaves((args, kwargs)):
+        # The compiler cannot follow a walk through attributes.
+        walk = tree_leaves if torch.compiler.is_compiling() else all_tensors
+        for value in walk((args, kwargs)):
             if isinstance(value, Tensor) and not value.is_complex():
-                fake.observe(
-                    value if value.is_floating_point() else value.float(), root._qatsync_seen, -1
-                )
+                fake.observe(_as_dense_float(value), root._qatsync_seen, -1)
 
     def activation(
         self,
@@ -64,6 +65,12 @@ class _Calibration(Arithmetic):
             if not best.any():
                 best.copy_(reference.best_clip(weight, step.weight))
         return weight, bias
+
+
+def _as_dense_float(x: Tensor) -> Tensor:
+    if x.is_nested or x.layout != torch.strided:
+        x = (x.coalesce() if x.is_sparse else x).values()
+    return x if x.is_floating_point() else x.float()
 
 
 @block
@@ -133,6 +140,13 @@ def _check_workers_agree(root: Root, method: str, percentile: float) -> None:
     facts = [f"the method {method!r}", f"the percentile {float(percentile)}"]
     advice = "Give calibrate the same arguments on all of them."
     agreement.check_same(facts, "calibrating", root, root._qatsync.workers, advice)
+    if difference := agreement.unlike_weights(root):
+        warnings.warn(
+            f"qatsync: the workers calibrated different weights ({difference}), so the ranges fit "
+            "none of them. Give all the same seed or checkpoint, or wrap the model in "
+            "DistributedDataParallel first, and calibrate again.",
+            stacklevel=5,
+        )
 
 
 def _take_clips(root: Root) -> None:

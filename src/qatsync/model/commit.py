@@ -33,6 +33,8 @@ def update_ranges(model: nn.Module) -> None:
     """
     for root in roots(model):
         _commit(root)
+        if root._qatsync_provisional and not _is_training(root):  # earlier forwards may have been
+            root._qatsync_provisional = not root.qatsync_updates.any()
 
 
 def discard_observations(model: nn.Module) -> None:
@@ -42,6 +44,11 @@ def discard_observations(model: nn.Module) -> None:
     It sends no message and waits for no device, and straight after a step it does nothing.
     """
     for root in roots(model):
+        if "_qatsync_seen" in vars(root):
+            raise RuntimeError(
+                "calibration cannot forget a batch: choose the batches before calling the model, "
+                'or leave outliers out with calibrate(model, "percentile")'
+            )
         root._qatsync_pending.fill_(ranges.NOTHING)
 
 

@@ -1,0 +1,114 @@
+"""Every part of qatsync that takes a batch apart, on every kind of batch."""
+
+import warnings
+from collections import UserDict
+
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+from tests.containers import CONTAINERS, Mirrored, ReadOnly, Slotted, Writable
+from tests.model.helpers import Net, assert_same, calibrated
+
+each_kind = pytest.mark.parametrize("kind", CONTAINERS)
+
+
+def batch_of(kind, rows=6):
+    batch = kind(x=torch.randn(rows, 4), y=torch.randn(rows, 4))
+    return batch, (batch.x.clone(), batch.y.clone())
+
+
+def mixer():
+    return Net(lambda m, batch: m.a(batch.x) + batch.y, a=nn.Linear(4, 4)).eval()
+
+
+@each_kind
+def test_a_file_reads_the_batch_that_it_is_given(kind, tmp_path):
+    (example, values), (other, _) = batch_of(kind), batch_of(kind, rows=3)
+    model = calibrated(mixer(), example)
+    qatsync.export(model, (example,), tmp_path / "model.onnx")
+    assert_same((example.x, example.y), values)
+    actual = qatsync.load(tmp_path / "model.onnx")(other)
+    torch.testing.assert_close(actual, model(other), rtol=0, atol=0.05)
+
+
+@each_kind
+def test_data_parallel_splits_and_joins_a_batch(kind):
+    model = Net(lambda m, batch: kind(x=m.a(batch.x), y=batch.y * 2), a=nn.Linear(4, 4))
+    batch, values = batch_of(kind)
+    output = qatsync.DataParallel(model, ["cpu", "cpu"])(batch)
+    assert type(output) is kind
+    torch.testing.assert_close((output.x, output.y), (model.a(values[0]), values[1] * 2))
+    assert_same((batch.x, batch.y), values)
+
+
+@each_kind
+def test_prepare_leaves_the_example_as_it_was(kind):
+    example, values = batch_of(kind)
+    qatsync.prepare(Net(lambda m, batch: m.a(batch.x.div_(2)), a=nn.Linear(4, 4)), (example,))
+    assert_same((example.x, example.y), values)
+
+
+@each_kind
+def test_calibration_tells_data_from_zeros(kind):
+    model = Net(lambda m, batch, mask: m.a(batch.x + mask), a=nn.Linear(4, 4))
+    batch, zeros = batch_of(kind)[0], torch.zeros(6, 4)
+    calibrated(model, batch, zeros)
+    with pytest.raises(RuntimeError, match="only zeros"), qatsync.calibrate(model):
+        model(kind(x=zeros, y=zeros), zeros)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_calibration_takes_a_sparse_input(layout):
+    warnings.filterwarnings("ignore", "Sparse")
+    model = Net(lambda m, graph: m.a(graph.y @ graph.x), a=nn.Linear(2, 2))
+    graph = Slotted(torch.tensor([[-1.0, 3.0]] * 2), torch.eye(2).to_sparse(layout=layout))
+    assert qatsync.ranges(calibrated(model, graph)) == {"a:linear.in": (-1, 3)}
+
+
+def test_a_compiled_model_calibrates_on_a_dataclass():
+    torch.compiler.reset()
+    batch, _ = batch_of(Slotted)
+    model = calibrated(mixer(), batch)
+    expected = qatsync.ranges(model)
+    with qatsync.calibrate(model):
+        model(batch_of(Slotted)[0])
+    with qatsync.calibrate(model):
+        torch.compile(model, backend="eager", fullgraph=True)(batch)
+    assert qatsync.ranges(model) == expected
+
+
+def with_a_mask(**items):
+    batch = Mirrored(**items)
+    batch.mask = batch.x > 0
+    return batch
+
+
+def hidden(kind):
+    """Keeps the items in an object of which a copy knows nothing."""
+
+    def build(**items):
+        batch = kind()
+        batch._items = UserDict(items)
+        return batch
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (with_a_mask, "its attribute 'mask' holds a tensor"),
+        (hidden(Writable), "a copy shares 'x'"),
+        (hidden(ReadOnly), "its item 'x' cannot be replaced"),
+    ],
+)
+def test_a_batch_that_cannot_be_rebuilt_is_refused_and_kept(kind, reason, tmp_path):
+    batch, values = batch_of(kind)
+    model = calibrated(mixer(), batch)
+    with pytest.raises(TypeError, match=reason):
+        qatsync.DataParallel(model, ["cpu", "cpu"])(batch)
+    with pytest.raises(TypeError, match=reason):
+        qatsync.export(model, (batch,), tmp_path / "model.onnx")
+    assert_same((batch.x, batch.y), values)
