@@ -1,6 +1,5 @@
 """Classes that people keep a batch in. Each takes ``x`` and ``y``, and has them as attributes."""
 
-import functools
 from collections import UserDict
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
@@ -74,17 +73,4 @@ class Derived:
         self.x, self.y = x, y
 
 
-@dataclass
-class Cached:
-    x: Tensor
-    negated: Tensor
-
-    def __init__(self, x, y):
-        self.x, self.negated = x, -y
-
-    @functools.cached_property
-    def y(self):
-        return -self.negated
-
-
-CONTAINERS = [OwnDict, Mirrored, Dotted, Encoding, ReadOnly, Writable, Slotted, Derived, Cached]
+CONTAINERS = [OwnDict, Mirrored, Dotted, Encoding, ReadOnly, Writable, Slotted, Derived]

@@ -1,14 +1,15 @@
 """Every part of qatsync that takes a batch apart, on every kind of batch."""
 
 import warnings
-from collections import UserDict
+from collections.abc import Mapping, MutableMapping
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import qatsync
-from tests.containers import CONTAINERS, Mirrored, ReadOnly, Slotted, Writable
+from tests.containers import CONTAINERS, Derived, Mirrored, Slotted
 from tests.model.helpers import Net, assert_same, calibrated
 
 each_kind = pytest.mark.parametrize("kind", CONTAINERS)
@@ -79,19 +80,34 @@ def test_a_compiled_model_calibrates_on_a_dataclass():
     assert qatsync.ranges(model) == expected
 
 
-def with_a_mask(**items):
-    batch = Mirrored(**items)
-    batch.mask = batch.x > 0
-    return batch
+def test_prepare_takes_a_batch_that_refers_to_itself():
+    batch, _ = batch_of(Derived)
+    batch.rows = [Derived(row, batch) for row in batch.x]
+    assert "a:linear.in" in qatsync.ranges(calibrated(mixer(), batch))
+
+
+def with_a_mask(wrap):
+    def build(**items):
+        batch = Mirrored(**items)
+        batch.mask = wrap(batch.x > 0)
+        return batch
+
+    return build
 
 
 def hidden(kind):
-    """Keeps the items in an object of which a copy knows nothing."""
+    """Keeps the items where a copy does not find them."""
 
     def build(**items):
-        batch = kind()
-        batch._items = UserDict(items)
-        return batch
+        methods = {
+            "__getattr__": lambda _, name: getattr(SimpleNamespace(**items), name),
+            "__getitem__": lambda _, key: items[key],
+            "__setitem__": lambda _, key, value: items.update({key: value}),
+            "__delitem__": lambda _, key: items.pop(key),
+            "__iter__": lambda _: iter(items),
+            "__len__": lambda _: len(items),
+        }
+        return type("Batch", (kind,), methods)()
 
     return build
 
@@ -99,9 +115,10 @@ def hidden(kind):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        (with_a_mask, "its attribute 'mask' holds a tensor"),
-        (hidden(Writable), "a copy shares 'x'"),
-        (hidden(ReadOnly), "its item 'x' cannot be replaced"),
+        (with_a_mask(lambda mask: mask), "its attribute 'mask' holds tensors"),
+        (with_a_mask(lambda mask: Slotted(mask, mask)), "its attribute 'mask' holds tensors"),
+        (hidden(MutableMapping), "a copy shares 'x'"),
+        (hidden(Mapping), "its item 'x' cannot be replaced"),
     ],
 )
 def test_a_batch_that_cannot_be_rebuilt_is_refused_and_kept(kind, reason, tmp_path):

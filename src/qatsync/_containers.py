@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import enum
-import functools
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -72,15 +71,10 @@ def with_parts(node: Any, parts: dict[Any, Any]) -> Any:
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    """``vars`` with slots, and without what a property would compute again."""
+    """``vars``, with slots."""
     state: Any = object.__getstate__(node)
     own, slots = state if isinstance(state, tuple) else (state, None)
-    found = {**(own or {}), **(slots or {})}
-    return {name: value for name, value in found.items() if not _is_cached(node, name)}
-
-
-def _is_cached(node: Any, name: Any) -> bool:
-    return isinstance(getattr(type(node), str(name), None), functools.cached_property)
+    return {**(own or {}), **(slots or {})}
 
 
 def _shallow_copy(node: Any) -> Any:
@@ -88,10 +82,7 @@ def _shallow_copy(node: Any) -> Any:
         # copy.copy recurses for ever where __getattr__ hands on to another attribute.
         result = object.__new__(type(node))
     except TypeError:  # a subclass of a built-in type
-        result = copy.copy(node)
-        for name in [name for name in getattr(result, "__dict__", ()) if _is_cached(node, name)]:
-            del vars(result)[name]
-        return result
+        return copy.copy(node)
     for name, value in _attributes(node).items():
         object.__setattr__(result, name, value)
     return result
@@ -107,7 +98,7 @@ def _mapping_with(node: Mapping[Any, Any], parts: dict[Any, Any]) -> Any:
         for name, value in _attributes(node).items():
             object.__setattr__(result, name, swap.within(name, value))
             if swap.met_others:
-                raise _refusal(node, f"its attribute {name!r} holds a tensor that is no item")
+                raise _refusal(node, f"its attribute {name!r} holds tensors beside the items")
     changed = [key for key in parts if parts[key] is not old[key]]
     if isinstance(node, MutableMapping):
         for key in changed:
@@ -136,7 +127,7 @@ class _Swap:
         if type(value) in (list, tuple, *_STOCK_MAPPINGS):
             parts = parts_of(value) or {}
             return with_parts(value, {key: self.within(key, part) for key, part in parts.items()})
-        self.met_others |= isinstance(value, Tensor)
+        self.met_others |= bool(tensors_within(value))
         return value
 
 

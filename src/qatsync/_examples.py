@@ -22,17 +22,18 @@ def as_call(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def copied(inputs: Any) -> Any:
     """Forward may write to its inputs. One tensor passed twice stays one, as attention asks."""
-    copies: dict[int, Tensor] = {}
+    copies: dict[int, Any] = {}
+
+    originals = []  # a mapping may make its values anew, and their ids must not come again
 
     def copy(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            if id(leaf) not in copies:
-                copies[id(leaf)] = leaf.clone()
-            return copies[id(leaf)]
-        if (parts := parts_of(leaf)) and tensors_within(leaf):
-            with suppress(TypeError):  # few models write to their inputs, so this is no error
-                return with_parts(leaf, tree_map(copy, parts))
-        return leaf
+        if id(leaf) not in copies:
+            copies[id(leaf)] = leaf.clone() if isinstance(leaf, Tensor) else leaf
+            originals.append(leaf)
+            if (parts := parts_of(leaf)) and tensors_within(leaf):
+                with suppress(TypeError):  # few models write to their inputs, so this is no error
+                    copies[id(leaf)] = with_parts(leaf, tree_map(copy, parts))
+        return copies[id(leaf)]
 
     return tree_map(copy, inputs)
 
