@@ -343,6 +343,7 @@ def test_torchs_broadcast_of_a_checkpoint_brings_all_of_it():
 @case
 def loaded_by_halves(rank):
     early, late = (qatsync.prepare(float_model(seed=1), images(0)) for _ in range(2))
+    late.load_state_dict(late.state_dict())
     (late if rank else early).load_state_dict(_checkpoint())
     before = state_of(late)
     with notices() as messages:
@@ -359,8 +360,23 @@ def test_a_checkpoint_that_not_all_ranks_go_on_with_is_pointed_out():
     ranks = results(loaded_by_halves)
     for (calibrating, wrapping), _, state in ranks:
         assert "ranks 0 and 1 differ in 'stem.0.weight'" in calibrating
-        assert "rank 1 has loaded a state dict and rank 0" in wrapping
+        assert "rank 1 has loaded a state dict that rank 0" in wrapping
         assert_identical([state, ranks[0][1]])
+
+
+@case
+def with_a_mask_for_a_parameter(rank):
+    model = float_model()
+    model.mask = nn.Parameter(torch.tensor([True, bool(rank)]), requires_grad=False)
+    qatsync.prepare(model, images(0))
+    with notices() as messages, qatsync.calibrate(model):
+        model(images(0))
+    return messages
+
+
+def test_parameters_of_any_dtype_are_compared():
+    for (message,) in results(with_a_mask_for_a_parameter):
+        assert "differ in 'mask'" in message
 
 
 def prepared_early(rank, connect, wrap):

@@ -1,3 +1,4 @@
+import copy
 import io
 import json
 import math
@@ -10,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.optim import swa_utils
 
 import qatsync
-from tests.model.helpers import assert_same, calibrated, images, snapshot
+from tests.model.helpers import assert_same, calibrated, images, notices, snapshot
 from tests.models import Dynamic, Residual, step
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")
@@ -175,6 +176,26 @@ def test_torchs_checkpoint_functions_see_through_a_wrapper(wrap):
     qatsync.freeze(source)
     set_model_state_dict(wrap(model), get_model_state_dict(wrap(source)))
     assert_same(model.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_flags_that_a_loader_slipped_past_the_hook_are_pointed_out(frozen, tmp_path):
+    source, model = trained(), trained()
+    qatsync.freeze(source, ranges=frozen, batch_norm=frozen)
+    torch.save(source.state_dict(), tmp_path / "model.bin")
+    load = pytest.importorskip("accelerate").load_checkpoint_in_model
+    load(model, str(tmp_path / "model.bin"), device_map={"": "cpu"})
+    with notices() as messages:
+        step(model, images())
+    assert ["without load_state_dict" in message for message in messages] == [True] * frozen
+
+
+def test_freezing_a_copy_made_in_inference_mode():
+    source = trained()
+    with torch.inference_mode():
+        model = copy.deepcopy(source)
+    qatsync.freeze(model, batch_norm=False)
+    assert model.qatsync_frozen.tolist() == [1, 0]
 
 
 def test_assigning_to_a_model_without_storage():

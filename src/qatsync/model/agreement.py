@@ -133,11 +133,11 @@ def meet(root: Root) -> None:
 
 
 def _check_first_has_loaded(loads: Sequence[int], workers: Workers) -> None:
-    if not loads[0]:
+    if loads[0] < max(loads):
         warnings.warn(
-            f"qatsync: rank {workers.ranks[loads.index(max(loads))]} has loaded a state dict and "
-            f"rank {workers.ranks[0]}, whose state all workers take, has not. Load it on the "
-            "first or on all.",
+            f"qatsync: rank {workers.ranks[loads.index(max(loads))]} has loaded a state dict that "
+            f"rank {workers.ranks[0]} has not, and all workers take the latter's state. Load it "
+            "on the first or on all.",
             stacklevel=2,
         )
 
@@ -149,13 +149,17 @@ def unlike_weights(root: Root) -> str | None:
     if not workers.together:
         return None
     whole = {name: p for name, p in root.named_parameters() if type(p) is nn.Parameter}
-    sizes = {name: p.abs().sum(dtype=torch.float64).item() for name, p in whole.items()}
+    sizes = {name: _size(p) for name, p in whole.items()}
     first, *others = workers.gather(sizes, _device(root))
     for rank, theirs in zip(workers.ranks[1:], others, strict=True):
         for name, size in first.items():
             if abs(theirs.get(name, size) - size) > 1e-6 * size:
                 return f"ranks {workers.ranks[0]} and {rank} differ in {name!r}"
     return None
+
+
+def _size(x: Tensor) -> float:
+    return (x if x.is_complex() else x.float()).abs().sum(dtype=torch.float64).item()
 
 
 def _check_same_freezing(root: Root) -> None:

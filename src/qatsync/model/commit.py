@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from qatsync.model import agreement, ddp
+from qatsync.model import agreement, ddp, stored
 from qatsync.model.notices import warn_once
 from qatsync.model.state import Root, follow_ranges, roots
 from qatsync.parallel import batch_norm, messages, relay
@@ -158,6 +158,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for root in list(_watched.values()):
         if not any(id(p) in held for p in root.parameters()):
             continue
+        stored.check_loaded_properly(root)
         if _is_training(root):
             _check_nudges_are_held(root, held)
             _check_frozen_ranges_are_real(root)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+import torch
 from torch import nn
 
 from qatsync import _torch_private as private
@@ -34,9 +35,10 @@ def unfreeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) 
 
 def set_frozen(root: Root, ranges: bool, batch_norm: bool) -> None:
     change(root, frozen_ranges=bool(ranges), frozen_batch_norm=bool(batch_norm))
-    root.qatsync_frozen[0], root.qatsync_frozen[1] = bool(ranges), bool(batch_norm)
-    if ranges:
-        root._qatsync_pending.fill_(NOTHING)
+    with torch.inference_mode():  # in which these tensors may have been made
+        root.qatsync_frozen[0], root.qatsync_frozen[1] = bool(ranges), bool(batch_norm)
+        if ranges:
+            root._qatsync_pending.fill_(NOTHING)
     for module in root.modules():
         if isinstance(module, private.BatchNorm):
             hold_norm(module, batch_norm)

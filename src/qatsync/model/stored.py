@@ -17,13 +17,15 @@ FORMAT_VERSION = 1
 _TABLES = ("qatsync_ranges", "qatsync_updates")
 _CLIPS, _NUDGES = "qatsync_clips", "qatsync_nudges"
 # These two are buffers, since torch.distributed.checkpoint knows no other keys. Averaging two
-# models' buffers garbles them, so they are never read: a state dict gets them from the State.
+# models' buffers garbles them, so the State has the truth, and a state dict gets them from it.
 _HEADER, _FROZEN = "qatsync_header", "qatsync_frozen"
+_CHECKED = "_qatsync_checked"
 
 
 def attach(root: Root) -> None:
     for key, value in _labels(root, root.qatsync_ranges.device).items():
         root.register_buffer(key, value)
+    vars(root.qatsync_frozen)[_CHECKED] = True
     root.register_state_dict_post_hook(_save)
     root.register_load_state_dict_pre_hook(_load)
 
@@ -55,6 +57,20 @@ def _labels(root: Root, device: torch.device) -> dict[str, Tensor]:
     text = json.dumps(_header(root), separators=(",", ":")).encode()
     values = {_HEADER: list(text), _FROZEN: [state.frozen_ranges, state.frozen_batch_norm]}
     return {key: torch.tensor(v, dtype=torch.uint8, device=device) for key, v in values.items()}
+
+
+def check_loaded_properly(root: Root) -> None:
+    """Some loaders swap buffers without a hook. The mark spares other steps a wait for the GPU."""
+    flags, state = root.qatsync_frozen, root._qatsync
+    if _CHECKED in vars(flags):
+        return
+    vars(flags)[_CHECKED] = True
+    if flags.tolist() != [state.frozen_ranges, state.frozen_batch_norm]:
+        warnings.warn(
+            "qatsync: a checkpoint was put into this model without load_state_dict, so what it "
+            "says is frozen, or is not, has had no effect. Load it with load_state_dict.",
+            stacklevel=2,
+        )
 
 
 def _save(root: Root, entries: dict[str, Any], prefix: str, _: Any) -> None:
