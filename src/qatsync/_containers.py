@@ -42,6 +42,15 @@ def is_record(node: Any) -> bool:
     return not isinstance(node, _NO_RECORDS) and hasattr(node, "__dict__")
 
 
+def is_array(node: Any) -> bool:
+    """NumPy's, or one like it. An attribute dict may answer to any name, so this asks the class."""
+    return hasattr(type(node), "__array_interface__")
+
+
+def is_numeric_array(node: Any) -> bool:
+    return is_array(node) and node.dtype.kind in "biufc"
+
+
 def tensors_within(node: Any, depth: int = 4) -> list[Tensor]:
     """The tensors a few steps from any object. The limit also ends cycles."""
     if isinstance(node, Tensor):

@@ -23,7 +23,6 @@ def as_call(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def copied(inputs: Any) -> Any:
     """Forward may write to its inputs. One tensor passed twice stays one, as attention asks."""
     copies: dict[int, Any] = {}
-
     originals = []  # a mapping may make its values anew, and their ids must not come again
 
     def copy(leaf: Any) -> Any:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._examples import all_tensors
-from qatsync._torch_private import tree_leaves
 from qatsync.model import agreement
 from qatsync.model.arithmetic import Arithmetic, clip_of
 from qatsync.model.blocks import block
+from qatsync.model.dataflow import tensors_in
 from qatsync.model.frame import Frame
 from qatsync.model.notices import some
 from qatsync.model.plan import Site, Step
@@ -35,9 +35,9 @@ class _Calibration(Arithmetic):
     def enter(self, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The last row is for the model's inputs, since biases make sites non-zero whatever comes.
         # The compiler cannot follow a walk through attributes.
-        walk = tree_leaves if torch.compiler.is_compiling() else all_tensors
+        walk = tensors_in if torch.compiler.is_compiling() else all_tensors
         for value in walk((args, kwargs)):
-            if isinstance(value, Tensor) and not value.is_complex():
+            if not value.is_complex():
                 fake.observe(_as_dense_float(value), root._qatsync_seen, -1)
 
     def activation(

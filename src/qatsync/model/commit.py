@@ -33,7 +33,8 @@ def update_ranges(model: nn.Module) -> None:
     """
     for root in roots(model):
         _commit(root)
-        if root._qatsync_provisional and not _is_training(root):  # earlier forwards may have been
+        # The forwards may have run in training mode, before a switch to eval mode.
+        if root._qatsync_provisional and not _is_training(root):
             root._qatsync_provisional = not root.qatsync_updates.any()
 
 

@@ -163,6 +163,6 @@ def convert(
                 setattr(root, key, before.to(moved.device))
         elif moved.dtype not in (torch.float32, torch.float64):
             setattr(root, key, before.to(moved.device, torch.float32))
-        vars(getattr(root, key)).update(vars(before))
+        vars(getattr(root, key)).update(vars(before))  # stored.py marks a buffer as checked
     follow_ranges(root)
     return result

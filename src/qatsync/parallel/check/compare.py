@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from qatsync._containers import is_numeric_array
 from qatsync.parallel.check.runs import Run
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.trees import Path
@@ -19,9 +20,7 @@ SAMPLE = "[sample]"
 def _matches(whole: Any, parts: Sequence[Any], rows: Sequence[int], path: Path) -> Iterator[Match]:
     if isinstance(whole, PackedSequence) and all(isinstance(p, PackedSequence) for p in parts):
         whole, *parts = (pad_packed_sequence(each, True)[0] for each in (whole, *parts))
-    if all(
-        hasattr(type(a), "__array_interface__") and a.dtype.kind in "biufc" for a in (whole, *parts)
-    ):
+    if all(map(is_numeric_array, (whole, *parts))):
         whole, *parts = (torch.tensor(array.copy()) for array in (whole, *parts))
     if isinstance(whole, Tensor):
         if all(isinstance(part, Tensor) and part.dim() == whole.dim() for part in parts):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qatsync._containers import is_array
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.trees import Path
 
@@ -18,7 +19,7 @@ class Unmergeable(ValueError):
 
 def shape_of(value: Any) -> Shape | None:
     """A list's length and an integer's value can count rows, just as a tensor's sizes can."""
-    if isinstance(value, Tensor) or hasattr(type(value), "__array_interface__"):
+    if isinstance(value, Tensor) or is_array(value):
         return value.shape
     if isinstance(value, (list, tuple)):
         return (len(value),)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from qatsync._containers import ATOMS, is_record, with_parts
+from qatsync._containers import ATOMS, is_numeric_array, is_record, with_parts
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.axes import Axes, Evidence, Unmergeable
 from qatsync.parallel.data_parallel.folded import Folded
@@ -84,11 +84,7 @@ class Gather:
             raise Unmergeable(f"the replicas' types for {trees.label(path)} differ: {kinds}")
         if isinstance(first, PackedSequence):
             return join_packed(values, self.device)
-        if (
-            hasattr(type(first), "__array_interface__")
-            and first.ndim
-            and first.dtype.kind in "biufc"
-        ):
+        if is_numeric_array(first) and first.ndim:
             merged = self._tensors([torch.tensor(value) for value in values], spec, path)
             return merged.cpu().numpy()
         parts = trees.children(first)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from qatsync._containers import is_array
 from qatsync.parallel.data_parallel import trees
 from qatsync.parallel.data_parallel.split import SAMPLES
 from qatsync.parallel.data_parallel.trees import ATOMS, AUTO, Path
@@ -119,7 +120,7 @@ def _sequence_options(part: Part, batch: Part, rows: int, dim: int) -> tuple[Any
         raise ValueError(f"{trees.label(part.path)} has {len(value)} samples, not {rows}")
     if spec == SAMPLES or part is batch:
         return (SAMPLES,)
-    if hasattr(type(value), "__array_interface__"):
+    if is_array(value):
         return (SAMPLES,) if value.shape[:1] == (rows,) else ()
     if type(value) not in (list, tuple) or len(value) != rows or not isinstance(spec, str | int):
         return ()
