@@ -1,17 +1,25 @@
-"""The examples, on two processes, with each framework starting the process group itself."""
+"""The examples and the manual's code, on two processes. Most start the process group themselves."""
 
 import os
 import runpy
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+import torchvision
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from tests.distributed.helpers import assert_identical, state_of
+import qatsync
+from tests.distributed.helpers import assert_identical, float_model, images, loss_of, state_of
 from tests.processes import run_ranks
+from tests.test_docs import PAGES, blocks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = [
@@ -21,7 +29,7 @@ NAMES = [
 STEPS = 16
 
 
-def as_under_torchrun(rank, _connect, name, port, folder):
+def as_under_torchrun(rank, port, folder):
     os.chdir(folder)
     os.environ.update(
         dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
@@ -33,6 +41,10 @@ def as_under_torchrun(rank, _connect, name, port, folder):
         CUDA_VISIBLE_DEVICES="",
         HF_HUB_OFFLINE="1",
     )
+
+
+def example(rank, _connect, name, port, folder):
+    as_under_torchrun(rank, port, folder)
     names = runpy.run_path(str(EXAMPLES / f"with_{name}.py"), run_name="__main__")
     return names["accuracy"], state_of(names["model"])
 
@@ -45,11 +57,45 @@ def free_port():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_both_ranks_end_with_one_trained_model(name, tmp_path):
-    results = run_ranks(as_under_torchrun, 2, name, free_port(), tmp_path, backend=None)
+    results = run_ranks(example, 2, name, free_port(), tmp_path, backend=None)
     accuracies, states = zip(*results, strict=True)
     assert_identical(states)
     assert (states[0]["qatsync_updates"] == 1 + STEPS).all()
     assert min(accuracies) > 0.85
+
+
+def page_of_the_manual(rank, connect, page, port, folder):
+    """Runs a page's blocks, given the names that it leaves to the reader."""
+    (folder / str(rank)).mkdir()
+    as_under_torchrun(rank, port, folder / str(rank))
+    x = images(rank, torch.float32)
+    loader = [(x, torch.arange(len(x)) % 4)] * 2
+
+    def train(wrapped):
+        loss_of(wrapped(x)).backward()
+        torch.optim.SGD(wrapped.parameters(), 0.01).step()
+
+    names = {module.__name__: module for module in (os, qatsync, torch, torchvision)}
+    names |= {"nn": nn, "dist": dist}
+    names |= {"timedelta": timedelta, "DistributedDataParallel": DistributedDataParallel}
+    names |= {"model": float_model(torch.float32), "device": "cpu", "train": train}
+    names |= {"example": x, "some_real_data": x, "loader": loader, "some_batches": loader}
+    names["loss_fn"] = nn.functional.cross_entropy
+    code = "".join(blocks(page, "py"))
+    if "init_process_group" not in code:
+        connect()
+    exec(compile(code, page.name, "exec"), names)
+    return state_of(getattr(names["model"], "module", names["model"]))
+
+
+COMMITS = {"README.md": 2, "distributed.md": 3, "five-cases.md": 0}
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "py")], ids=lambda p: p.name)
+def test_the_manuals_blocks_for_several_processes(page, tmp_path):
+    states = run_ranks(page_of_the_manual, 2, page, free_port(), tmp_path, backend=None)
+    assert_identical(states)
+    assert (states[0]["qatsync_updates"] == COMMITS[page.name]).all()
 
 
 @pytest.mark.slow
