@@ -5,9 +5,9 @@ import math
 import torch
 from triton.testing import do_bench
 
-from qatsync.kernels import activation
-from qatsync.quant import fake
-from qatsync.quant.formats import Grid
+from qatsync.backends import dispatch
+from qatsync.backends.triton import activation
+from qatsync.formats.specs import ActivationFormat
 
 
 def ratios(dtype, clamp):
@@ -17,7 +17,7 @@ def ratios(dtype, clamp):
 
     def forward():
         pending.fill_(-math.inf)  # as after a commit, when the atomics are busiest
-        return fake.activation(x, ranges, pending, 0, Grid(0, 255), clamp)
+        return dispatch.activation(x, ranges, pending, 0, ActivationFormat(0, 255), clamp)
 
     y, grad = forward(), torch.randn_like(x)
     bits = y.grad_fn.saved_tensors[0]

@@ -31,8 +31,8 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import qatsync
 from qatsync._torch_private import tree_leaves
-from qatsync.model.arithmetic import Arithmetic
-from qatsync.model.state import computing_with
+from qatsync.runtime.quantizer import Quantizer
+from qatsync.runtime.state import computing_with
 
 
 class Architecture(NamedTuple):
@@ -294,7 +294,7 @@ def relative_error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
-class SixteenBits(Arithmetic):
+class SixteenBits(Quantizer):
     """The same sites, ranges and folding, with 256 times as many codes."""
 
     def activation(self, frame, site, *args):

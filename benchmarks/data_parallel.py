@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.parallel import gather, replicate, scatter
 
 import qatsync
-from qatsync.parallel.data_parallel.threads import Workers
+from qatsync.data_parallel.threads import Workers
 
 
 class Encoder(nn.Module):

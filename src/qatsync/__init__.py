@@ -1,18 +1,18 @@
 """Quantization-aware training of unmodified PyTorch models, on one worker or many."""
 
-from qatsync.export import export, load
-from qatsync.model.calibrate import calibrate
-from qatsync.model.commit import discard_observations, update_ranges
-from qatsync.model.controls import disabled, freeze, ranges, unfreeze
-from qatsync.model.prepare import prepare
-from qatsync.model.reestimate import reestimate_batch_norm
-from qatsync.model.summary import summary
-from qatsync.parallel.check import check
-from qatsync.parallel.data_parallel import DataParallel
-from qatsync.quant.distillation import distillation_loss
-from qatsync.quant.formats import Activations, Weights
-from qatsync.quant.recipe import Recipe
-from qatsync.report import report
+from qatsync.algorithms.calibration import calibrate
+from qatsync.algorithms.distillation import distillation_loss
+from qatsync.algorithms.reestimate import reestimate_batch_norm
+from qatsync.checking import check
+from qatsync.data_parallel import DataParallel
+from qatsync.exporters import export, load
+from qatsync.formats.recipe import Recipe
+from qatsync.formats.specs import Activations, Weights
+from qatsync.planning.summary import summary
+from qatsync.reporting import report
+from qatsync.training.commit import discard_observations, update_ranges
+from qatsync.training.controls import disabled, freeze, ranges, unfreeze
+from qatsync.training.prepare import prepare
 
 __all__ = [
     "Activations",

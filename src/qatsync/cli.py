@@ -13,7 +13,7 @@ COMMANDS = {
     "train": ("qatsync.train.command", "quantize an image classifier, from folder to ONNX file"),
     "export": ("qatsync.train.export_command", "write a checkpoint as a quantized ONNX file"),
     "report": ("qatsync.train.report_command", "show where the quantization error comes from"),
-    "check": ("qatsync.parallel.check.command", "say whether a model survives being split"),
+    "check": ("qatsync.checking.command", "say whether a model survives being split"),
 }
 
 # How a command says that the input was wrong. Anything else is a bug and keeps its traceback.

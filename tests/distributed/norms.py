@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
-from qatsync.parallel.batch_norm import batch_norm
-from qatsync.parallel.workers import Workers
+from qatsync.distributed.batch_norm import batch_norm
+from qatsync.distributed.workers import Workers
 from tests.distributed.helpers import share
 
 EPS = 1e-5

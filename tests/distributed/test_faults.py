@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import qatsync
-from qatsync.parallel import groups
+from qatsync.distributed import groups
 from tests.distributed.helpers import Run, build, ddp, float_model, images, share, train_step
 from tests.processes import Failure, run_ranks, wait_for_all
 

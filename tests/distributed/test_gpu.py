@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import qatsync
-from qatsync.parallel import messages
-from qatsync.parallel.workers import Workers
+from qatsync.distributed import messages
+from qatsync.distributed.workers import Workers
 from tests.distributed import norms
 from tests.distributed.helpers import (
     Run,

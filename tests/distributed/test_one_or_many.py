@@ -69,8 +69,9 @@ def test_ranks_match_each_other_and_one_process(size, name):
 
 
 def without_one_sync(_rank, part):
-    from qatsync.model import commit, steps
-    from qatsync.parallel.workers import Workers
+    from qatsync.distributed.workers import Workers
+    from qatsync.runtime import steps
+    from qatsync.training import commit
 
     if part == "ranges":
         commit._from_all_workers = lambda root: (root._qatsync_pending, None)

@@ -15,7 +15,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
 import qatsync
-from qatsync.model.calibrate import METHODS
+from qatsync.algorithms.calibration import METHODS
 from tests.distributed.helpers import (
     Run,
     assert_identical,

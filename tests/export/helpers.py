@@ -8,12 +8,12 @@ from torch import nn
 
 import qatsync
 from qatsync._examples import as_call
-from qatsync.export import trees
-from qatsync.export.interface import METADATA_KEY, Interface
-from qatsync.export.runtime import session_options
-from qatsync.model.arithmetic import Arithmetic
-from qatsync.model.state import computing_with
-from qatsync.quant import reference
+from qatsync.exporters import trees
+from qatsync.exporters.interface import METADATA_KEY, Interface
+from qatsync.exporters.onnx.runtime import session_options
+from qatsync.formats import reference
+from qatsync.runtime.quantizer import Quantizer
+from qatsync.runtime.state import computing_with
 
 FLOAT_LAYERS = {"Conv", "FusedConv", "Gemm", "FusedGemm"}
 
@@ -130,7 +130,7 @@ def _expose_codes(proto):
     return list(codes.values())
 
 
-class _Follower(Arithmetic):
+class _Follower(Quantizer):
     def __init__(self, found):
         self.codes = defaultdict(list)
         for site, codes in found:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync.export import branches
+from qatsync.exporters.onnx import branches
 from tests import models
 from tests.export.helpers import Net, assert_same, calibrated, kernels
 

@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper
 from torch import nn
 from torch.nn import functional as F
 
-from qatsync.quant import reference
-from qatsync.quant.formats import Activations, Weights
-from qatsync.quant.targets import TARGETS
+from qatsync.formats import reference
+from qatsync.formats.specs import Activations, Weights
+from qatsync.targets import TARGETS
 from tests import models
 from tests.export.helpers import Net, assert_lockstep, calibrated, with_live_statistics
 

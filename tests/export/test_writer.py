@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync.export import codes, saving
+from qatsync.exporters.onnx import codes, saving
 from tests import models
 from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated
 

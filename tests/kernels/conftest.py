@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qatsync.quant import fake
+from qatsync.backends import dispatch
 
 
 @pytest.fixture
@@ -9,7 +9,7 @@ def device(monkeypatch):
     """Where the kernels run: a GPU, or else the CPU, in Triton's interpreter."""
     pytest.importorskip("triton")
     kind = "cuda" if torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(fake, "_KERNEL_DEVICE", kind)
+    monkeypatch.setattr(dispatch, "_KERNEL_DEVICE", kind)
     return kind
 
 
@@ -19,8 +19,8 @@ def by_reference(monkeypatch):
 
     def call(function, *args):
         with monkeypatch.context() as patch:
-            patch.setattr(fake, "_KERNEL_DEVICE", None)
-            patch.setattr(fake, "_host_takes", lambda *_: False)
+            patch.setattr(dispatch, "_KERNEL_DEVICE", None)
+            patch.setattr(dispatch, "_host_takes", lambda *_: False)
             return function(*args)
 
     return call

@@ -3,13 +3,13 @@ import math
 import pytest
 import torch
 
-from qatsync.quant import fake
-from qatsync.quant.formats import Grid
-from qatsync.quant.reference import widened
+from qatsync.backends import dispatch
+from qatsync.formats.reference import widened
+from qatsync.formats.specs import ActivationFormat
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 
-UINT8, INT8 = Grid(0, 255), Grid(-128, 127)
+UINT8, INT8 = ActivationFormat(0, 255), ActivationFormat(-128, 127)
 LAYOUTS = {
     "contiguous": lambda x: x,
     "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
@@ -26,7 +26,7 @@ def quantize(data, layout, span, grid, clamp=None, in_place=False):
     x = layout(leaf.clone())
     ranges = torch.tensor([[9.0, 9.0], span], device=data.device, dtype=widened(data).dtype)
     pending = torch.full_like(ranges, -math.inf)
-    y = fake.activation(x, ranges, pending, 1, grid, clamp, in_place)
+    y = dispatch.activation(x, ranges, pending, 1, grid, clamp, in_place)
     y.backward(torch.linspace(1, 2, y.numel()).view(y.shape).to(y))
     return y.detach(), leaf.grad, pending, x.detach()
 
@@ -44,7 +44,9 @@ def test_layouts(device, dtype, by_reference, layout, in_place):
 
 
 @pytest.mark.parametrize("clamp", [None, (0.0, math.inf), (0.0, 6.0), (-1.0, 1.0)])
-@pytest.mark.parametrize("grid", [UINT8, INT8, Grid(0, 15), Grid(0, 65535)], ids=str)
+@pytest.mark.parametrize(
+    "grid", [UINT8, INT8, ActivationFormat(0, 15), ActivationFormat(0, 65535)], ids=str
+)
 def test_grids_and_clamps(device, dtype, by_reference, grid, clamp):
     data = torch.randn(4096 + 16).to(device, dtype) * 4
     data[:4] = torch.tensor([0.0, 6.0, -1.0, 1.0])
@@ -77,7 +79,7 @@ def test_observations_of_one_sign(device, data):
 def test_channels_last_is_kept_and_one_bit_is_saved(device):
     x = torch.randn(2, 8, 4, 4, device=device).contiguous(memory_format=torch.channels_last)
     ranges = torch.tensor([[-1.0, 1.0]], device=device)
-    y = fake.activation(x.requires_grad_(), ranges, None, 0, UINT8)
+    y = dispatch.activation(x.requires_grad_(), ranges, None, 0, UINT8)
     assert y.stride() == x.stride()
     assert sum(t.nbytes for t in y.grad_fn.saved_tensors if t is not None) == x.numel() // 8
 
@@ -87,7 +89,7 @@ def test_second_derivative(device, by_reference):
 
     def penalty_gradient():
         x = data.clone().requires_grad_()
-        y = fake.activation(x, torch.tensor([[-1.0, 1.0]], device=device), None, 0, UINT8)
+        y = dispatch.activation(x, torch.tensor([[-1.0, 1.0]], device=device), None, 0, UINT8)
         (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), x)
 
@@ -101,7 +103,7 @@ def test_more_elements_than_int32_counts(device, by_reference):
     x[-5000:] = tail
     ranges = torch.tensor([[-1.0, 3.0]], device=device)
     pending = torch.full_like(ranges, -math.inf)
-    y = fake.activation(x.requires_grad_(), ranges, pending, 0, UINT8)
+    y = dispatch.activation(x.requires_grad_(), ranges, pending, 0, UINT8)
     (grad,) = torch.autograd.grad(y, x, torch.ones_like(y))
     expected = by_reference(quantize, tail, lambda x: x, (-1.0, 3.0), UINT8)
     assert_same(y[-5000:], expected[0])
@@ -114,10 +116,15 @@ def test_gradient_of_a_learned_range(device, dtype, by_reference, clamp):
     data, grad = torch.randn(2, 9001).to(device, dtype) * 4
 
     def gradients():
-        x, nudge = data.clone().requires_grad_(), torch.zeros((), device=device, requires_grad=True)
+        x, log_scale_delta = (
+            data.clone().requires_grad_(),
+            torch.zeros((), device=device, requires_grad=True),
+        )
         ranges = torch.tensor([[-1.0, 3.0]], device=device)
-        y = fake.activation(x.clone(), ranges, None, 0, Grid(0, 15), clamp, True, nudge)
-        return torch.autograd.grad(y, [x, nudge], grad)
+        y = dispatch.activation(
+            x.clone(), ranges, None, 0, ActivationFormat(0, 15), clamp, True, log_scale_delta
+        )
+        return torch.autograd.grad(y, [x, log_scale_delta], grad)
 
     torch.testing.assert_close(gradients(), by_reference(gradients), rtol=1e-4, atol=1e-3)
 
@@ -127,8 +134,8 @@ def test_near_ties_round_as_the_reference_does(device, by_reference):
     for high in (torch.rand(200) * 10 ** torch.linspace(-6, 6, 200)).tolist():
         ties = (torch.arange(65535, device=device) + 0.5) * (torch.tensor(high) / 65535).item()
         data = torch.cat([ties.nextafter(0 * ties), ties, ties.nextafter(2 * ties)])
-        args = data, torch.tensor([[0.0, high]], device=device), None, 0, Grid(0, 65535)
-        assert torch.equal(fake.activation(*args), by_reference(fake.activation, *args))
+        args = data, torch.tensor([[0.0, high]], device=device), None, 0, ActivationFormat(0, 65535)
+        assert torch.equal(dispatch.activation(*args), by_reference(dispatch.activation, *args))
 
 
 @pytest.mark.parametrize("clamp", [None, (0.0, math.inf), (-0.1, 0.7)])

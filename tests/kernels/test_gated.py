@@ -6,7 +6,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import qatsync
-from qatsync.quant import compiled_silu
+from qatsync.backends import compiled_silu
 from tests.models import step
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN

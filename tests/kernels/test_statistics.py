@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from qatsync.quant import fake
+from qatsync.backends import dispatch
 
 
 @pytest.mark.parametrize("channels", [3, 700])
@@ -13,7 +13,7 @@ def test_matches_the_reference(device, by_reference, channels):
 
     def move():
         mean, var = running[0].clone(), running[1].clone()
-        fake.move_statistics(mean, var, batch, 0.25)
+        dispatch.move_statistics(mean, var, batch, 0.25)
         return torch.stack([mean, var])
 
     torch.testing.assert_close(move(), by_reference(move))

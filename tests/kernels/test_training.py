@@ -16,7 +16,7 @@ def gradients(model):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_step_matches_the_reference(device, by_reference, frozen, monkeypatch):
-    activation = pytest.importorskip("qatsync.kernels.activation")
+    activation = pytest.importorskip("qatsync.backends.triton.activation")
     x = torch.randn(4, 3, 8, 8, device=device)
     model = qatsync.prepare(Residual().to(device), x)
     qatsync.freeze(model, ranges=False, batch_norm=frozen)

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from qatsync.quant import fake
-from qatsync.quant.formats import WeightGrid
-from qatsync.quant.reference import Norm
+from qatsync.backends import dispatch
+from qatsync.formats.reference import Norm
+from qatsync.formats.specs import WeightFormat
 
-GRID = WeightGrid(8, 64, 0)
+GRID = WeightFormat(8, 64, 0)
 SHAPES = [(5, 3, 3, 3), (4, 1, 1, 1), (3, 1500), (2, 130, 3, 3)]
 
 
@@ -18,8 +18,10 @@ def weight_of(shape, device, dtype=torch.float32):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_rounding_is_exact(device, dtype, by_reference, shape):
     weight = weight_of(shape, device, dtype).requires_grad_()
-    rounded, _ = fake.layer_parameters(weight, None, GRID, None)
-    assert torch.equal(rounded, by_reference(fake.layer_parameters, weight, None, GRID, None)[0])
+    rounded, _ = dispatch.layer_parameters(weight, None, GRID, None)
+    assert torch.equal(
+        rounded, by_reference(dispatch.layer_parameters, weight, None, GRID, None)[0]
+    )
     assert rounded.stride() == weight.stride()
     grad = torch.randn_like(weight)
     assert torch.equal(torch.autograd.grad(rounded, weight, grad)[0], grad)
@@ -38,21 +40,21 @@ def test_folding(device, by_reference, shape, with_bias, affine):
     grads = torch.randn(shape, device=device), torch.randn(shape[0], device=device)
 
     def fold():
-        outputs = fake.layer_parameters(weight, bias, GRID, Norm(mean, var, gamma, beta, 1e-3))
+        outputs = dispatch.layer_parameters(weight, bias, GRID, Norm(mean, var, gamma, beta, 1e-3))
         total = sum((output * grad).sum() for output, grad in zip(outputs, grads, strict=True))
         return outputs, torch.autograd.grad(total, leaves)
 
     torch.testing.assert_close(fold(), by_reference(fold), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("lopsided", [False, True])
+@pytest.mark.parametrize("full_range", [False, True])
 @pytest.mark.parametrize(("shape", "size"), [((37, 96), 32), ((3, 16), 16), ((3, 4096), 2048)])
-def test_groups_are_exact(device, dtype, by_reference, shape, size, lopsided):
-    grid = WeightGrid(4, 7, 0, size, lopsided=lopsided)
+def test_groups_are_exact(device, dtype, by_reference, shape, size, full_range):
+    grid = WeightFormat(4, 7, 0, size, full_range=full_range)
     weight = weight_of(shape, device, dtype)
     weight[1] = weight[1].abs() + 1
-    rounded, _ = fake.layer_parameters(weight.requires_grad_(), None, grid, None)
-    expected, _ = by_reference(fake.layer_parameters, weight, None, grid, None)
+    rounded, _ = dispatch.layer_parameters(weight.requires_grad_(), None, grid, None)
+    expected, _ = by_reference(dispatch.layer_parameters, weight, None, grid, None)
     assert type(rounded.grad_fn) is not type(expected.grad_fn)
     assert torch.equal(rounded, expected)
     grad = torch.randn_like(weight)

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 import qatsync
 from qatsync import Activations, Recipe, Weights
-from qatsync.quant import learned, reference
-from qatsync.quant.formats import Grid, WeightGrid
+from qatsync.formats import learned, reference
+from qatsync.formats.specs import ActivationFormat, WeightFormat
 from tests.containers import CONTAINERS
 from tests.model.helpers import Net
 from tests.models import Residual, relative_error, step
@@ -30,10 +30,14 @@ def lsq(x, log_scale, low, high):
 
 def test_an_activations_gradients_are_those_of_lsq():
     x, grad = (3 * torch.randn(500, dtype=torch.float64) for _ in range(2))
-    nudge, log_scale = (x.new_tensor(v, requires_grad=True) for v in (0.0, math.log(0.25)))
+    log_scale_delta, log_scale = (
+        x.new_tensor(v, requires_grad=True) for v in (0.0, math.log(0.25))
+    )
     span = x.new_tensor([-1.0, 2.75])
-    ours = reference.fake_quantize(x.requires_grad_(), span, Grid(0, 15), nudge)
-    actual = torch.autograd.grad(ours, [x, nudge], grad)
+    ours = reference.fake_quantize(
+        x.requires_grad_(), span, ActivationFormat(0, 15), log_scale_delta
+    )
+    actual = torch.autograd.grad(ours, [x, log_scale_delta], grad)
     expected = torch.autograd.grad(lsq(x, log_scale, -4, 11), [x, log_scale], grad)
     torch.testing.assert_close((actual[0], actual[1] * learned.GAIN), expected)
 
@@ -42,16 +46,20 @@ def test_an_activations_gradients_are_those_of_lsq():
 def test_a_weights_gradients_are_those_of_lsq(axis, group):
     weight, grad = (torch.randn(32, 48, dtype=torch.float64) for _ in range(2))
     ratio = torch.rand(1 if axis is None else weight.shape[axis], dtype=torch.float64) / 2 + 0.4
-    nudge = torch.zeros_like(ratio, requires_grad=True)
-    grid, clip = WeightGrid(4, 7, axis, group, True), learned.Clip(ratio, nudge)
+    log_scale_delta = torch.zeros_like(ratio, requires_grad=True)
+    grid, clip = WeightFormat(4, 7, axis, group, True), learned.Clip(ratio, log_scale_delta)
     ours = reference.fake_quantize_weight(weight.requires_grad_(), grid, clip)
     rows = (weight.T if axis == 1 else weight).reshape(len(ratio), -1)
     rows = rows.view(len(ratio), -1, group or rows.shape[1])
-    log_scale = (rows.detach().abs().amax(2, True) / 7).log() + (ratio.log() + nudge)[:, None, None]
+    log_scale = (rows.detach().abs().amax(2, True) / 7).log() + (ratio.log() + log_scale_delta)[
+        :, None, None
+    ]
     theirs = lsq(rows, log_scale, -7, 7)
     theirs = theirs.reshape(48, 32).T if axis == 1 else theirs.reshape(32, 48)
     torch.testing.assert_close(ours, theirs)
-    actual, expected = (torch.autograd.grad(y, [weight, nudge], grad) for y in (ours, theirs))
+    actual, expected = (
+        torch.autograd.grad(y, [weight, log_scale_delta], grad) for y in (ours, theirs)
+    )
     torch.testing.assert_close((actual[0], actual[1] * learned.GAIN), expected)
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import qatsync
-from qatsync.model.arithmetic import Arithmetic
-from qatsync.model.state import computing_with
+from qatsync.runtime.quantizer import Quantizer
+from qatsync.runtime.state import computing_with
 from tests.model.helpers import conv, gradients, images, trained_norm
 from tests.models import relative_error
 
@@ -57,7 +57,7 @@ class RandomNetwork(nn.Module):
         return values[-1] if isinstance(total, int) else values[-1] - total
 
 
-class FineGrids(Arithmetic):
+class FineGrids(Quantizer):
     def activation(self, frame, site, *args):
         grid = replace(site.grid, qmin=site.grid.qmin * 2**28, qmax=site.grid.qmax * 2**28)
         return super().activation(frame, replace(site, grid=grid), *args)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync.model.recurrent import laid_out_like
+from qatsync.ops.recurrent import laid_out_like
 from tests.models import KINDS, relative_error, step
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")

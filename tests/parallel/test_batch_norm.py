@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from qatsync.parallel.batch_norm import batch_norm
-from qatsync.parallel.workers import Workers
+from qatsync.distributed.batch_norm import batch_norm
+from qatsync.distributed.workers import Workers
 from tests.distributed import norms
 from tests.distributed.helpers import collectives, once
 from tests.processes import run_ranks

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from qatsync.quant import histogram, reference
-from qatsync.quant.formats import Grid
+from qatsync.algorithms import histogram
+from qatsync.formats import reference
+from qatsync.formats.specs import ActivationFormat
 
 SHAPES = {
     "normal": lambda: torch.randn(20_000),
@@ -34,7 +35,16 @@ def test_percentiles_are_within_a_bin_of_the_exact_ones(name):
     torch.testing.assert_close(actual, expected, rtol=0.01, atol=1e-30)
 
 
-@pytest.mark.parametrize("grid", [Grid(0, 15), Grid(-8, 7), Grid(0, 255), Grid(0, 65535)], ids=str)
+@pytest.mark.parametrize(
+    "grid",
+    [
+        ActivationFormat(0, 15),
+        ActivationFormat(-8, 7),
+        ActivationFormat(0, 255),
+        ActivationFormat(0, 65535),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("name", SHAPES)
 def test_mse_is_near_the_best_of_a_search_on_the_data(name, grid):
     x = SHAPES[name]()

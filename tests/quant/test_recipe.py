@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 from qatsync import Activations, Recipe, Weights
-from qatsync.quant.recipe import get_recipe, recipe_for
-from qatsync.quant.targets import get_target
+from qatsync.formats.recipe import get_recipe, recipe_for
+from qatsync.targets import get_target
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import qatsync
 from qatsync import cli
-from qatsync.quant.recipe import RECIPES
+from qatsync.formats.recipe import RECIPES
 from qatsync.train import checkpoint, classifier
 from qatsync.train.data import augment, folder
 from tests.train.helpers import (

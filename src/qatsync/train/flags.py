@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from qatsync.model.calibrate import METHODS
-from qatsync.quant.recipe import RECIPES
+from qatsync.algorithms.calibration import METHODS
+from qatsync.formats.recipe import RECIPES
 from qatsync.train.settings import Settings
 
 QBACKENDS = {

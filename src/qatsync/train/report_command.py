@@ -12,7 +12,7 @@ from torch import nn
 
 import qatsync
 from qatsync._imports import call_factory, require
-from qatsync.report.result import PRINTED_ROWS
+from qatsync.reporting.result import PRINTED_ROWS
 from qatsync.train import checkpoint
 from qatsync.train.data.preprocessing import Preprocessing
 from qatsync.train.settings import Settings

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qatsync.quant.recipe import get_recipe
-from qatsync.quant.targets import get_target
+from qatsync.formats.recipe import get_recipe
+from qatsync.targets import get_target
 from qatsync.train import checkpoint, weights
 from qatsync.train.flags import QBACKENDS
 from qatsync.train.settings import Settings

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qatsync.quant.recipe import get_recipe
+from qatsync.formats.recipe import get_recipe
 
 
 @dataclass(frozen=True)

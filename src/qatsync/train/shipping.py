@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import qatsync
-from qatsync.export import runtime
+from qatsync.exporters.onnx import runtime
 from qatsync.train import checkpoint
 from qatsync.train.classifier import Classifier, logits
 

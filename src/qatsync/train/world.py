@@ -11,7 +11,7 @@ from urllib.parse import urlparse
 import torch
 import torch.distributed as dist
 
-from qatsync.parallel.groups import linger_at_exit
+from qatsync.distributed.groups import linger_at_exit
 from qatsync.train.settings import Settings
 
 T = TypeVar("T")

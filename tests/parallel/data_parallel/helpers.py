@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync.parallel.data_parallel import trees
+from qatsync.data_parallel import trees
 
 
 class Net(nn.Module):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync.parallel.data_parallel.mirror import Mirror
+from qatsync.data_parallel.mirror import Mirror
 from tests.parallel.data_parallel.helpers import Net
 
 DTYPES = [

@@ -1,0 +1,195 @@
+"""Setting ranges from data, without training."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatsync._examples import all_tensors
+from qatsync.algorithms import histogram
+from qatsync.backends import dispatch
+from qatsync.capture.dataflow import tensors_in
+from qatsync.capture.preserve import modes_kept
+from qatsync.formats import ranges, reference
+from qatsync.formats.reference import Clamp, Norm
+from qatsync.planning.plan import ActivationSite, OpPlan
+from qatsync.runtime.frame import Frame
+from qatsync.runtime.notices import some
+from qatsync.runtime.quantizer import Quantizer, clip_of
+from qatsync.runtime.state import Root, computing_with, roots
+from qatsync.training import agreement
+from qatsync.training.blocks import block
+
+METHODS = ("minmax", "percentile", "mse")
+# Attributes of the root, and not of the watcher, so that DataParallel merges its replicas' copies.
+_RULES = {"_qatsync_seen": "max", "_qatsync_counts": "sum", "_qatsync_best_clips": "max"}
+
+
+class _Calibration(Quantizer):
+    """The float model, which records whatever would be quantized over a range."""
+
+    quantizes = False
+
+    def enter(self, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # The last row is for the model's inputs, since biases make sites non-zero whatever comes.
+        # The compiler cannot follow a walk through attributes.
+        walk = tensors_in if torch.compiler.is_compiling() else all_tensors
+        for value in walk((args, kwargs)):
+            if not value.is_complex():
+                dispatch.observe(_as_dense_float(value), root._qatsync_seen, -1)
+
+    def activation(
+        self,
+        frame: Frame,
+        site: ActivationSite,
+        x: Tensor,
+        clamp: Clamp | None = None,
+        in_place: bool = False,
+    ) -> Tensor:
+        x, counts = reference.clamped(x, clamp, in_place), frame.root._qatsync_counts
+        if site.grid.dynamic_dims:
+            return x
+        dispatch.observe(x, frame.root._qatsync_seen, site.row)
+        if counts.shape[1] == histogram.BINS:
+            within = x.clamp(*site.limits).where(x.isfinite(), x)
+            counts[site.row] += histogram.count(within).to(counts.device)
+        return x
+
+    def parameters(
+        self, frame: Frame, step: OpPlan, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if step.weight and step.clips and weight.numel() and clip_of(frame, step, weight):
+            best = frame.root._qatsync_best_clips[step.clips.start : step.clips.stop]
+            if not best.any():
+                best.copy_(reference.best_clip(weight, step.weight))
+        return weight, bias
+
+
+def _as_dense_float(x: Tensor) -> Tensor:
+    if x.is_nested or x.layout != torch.strided:
+        x = (x.coalesce() if x.is_sparse else x).values()
+    return x if x.is_floating_point() else x.float()
+
+
+@block
+def calibrate(
+    model: nn.Module, method: str = "minmax", *, percentile: float = 99.99
+) -> Iterator[None]:
+    """Replace the ranges by those of the forwards that all workers run inside this block.
+
+    Those run in float, in eval mode and without gradients. If the block raises, nothing changes.
+    Learned weight scales start again from those with the least squared error.
+
+    Args:
+        method: ``"minmax"`` takes the extremes. ``"percentile"`` leaves out the rarest values at
+            each end. ``"mse"`` takes the range with the least squared rounding and clamping error.
+        percentile: How much ``"percentile"`` keeps at each end.
+    """
+    if not isinstance(method, str):
+        raise TypeError(
+            f"method must be a name, not a {type(method).__name__}; calibrate takes no data, so "
+            "call the model on it inside the block"
+        )
+    if method not in METHODS:
+        raise ValueError(f"unknown method {method!r}; the methods are {', '.join(METHODS)}")
+    if not 50 < percentile <= 100:
+        raise ValueError(f"percentile must be above 50 and at most 100, not {percentile}")
+    found = roots(model)
+    with ExitStack() as stack:
+        for root in found:
+            stack.enter_context(_collecting(root, with_counts=method != "minmax"))
+        with modes_kept(model), torch.no_grad():
+            model.eval()
+            yield
+        for root in found:
+            _check_workers_agree(root, method, percentile)
+        # Before Python 3.12, a comprehension is one more frame between a warning and the caller.
+        results = list(map(partial(_chosen_ranges, method=method, percentile=percentile), found))
+        for root in found:
+            _take_clips(root)
+    for root, (new, seen) in zip(found, results, strict=True):
+        root.qatsync_updates.masked_fill_(seen, 0)
+        ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
+        root._qatsync_pending.fill_(ranges.NOTHING)
+        root._qatsync_provisional = False
+
+
+@contextmanager
+def _collecting(root: Root, with_counts: bool) -> Iterator[None]:
+    if "_qatsync_seen" in vars(root):
+        raise RuntimeError("this model is already inside qatsync.calibrate")
+    table, rules = root.qatsync_ranges, root._merge_rules
+    root._qatsync_seen = table.new_full((len(table) + 1, 2), ranges.NOTHING)
+    bins = histogram.BINS if with_counts else 1
+    root._qatsync_counts = table.new_zeros(len(table), bins, dtype=torch.int64)
+    clips = root._qatsync.plan.clips
+    root._qatsync_best_clips = table.new_zeros(clips[-1].stop if clips else 1)
+    root._merge_rules = {**rules, **_RULES}
+    try:
+        with computing_with(root, _Calibration()):
+            yield
+    finally:
+        root._merge_rules = rules
+        del root._qatsync_seen, root._qatsync_counts, root._qatsync_best_clips
+
+
+def _check_workers_agree(root: Root, method: str, percentile: float) -> None:
+    agreement.sync_ranks_once(root)
+    facts = [f"the method {method!r}", f"the percentile {float(percentile)}"]
+    advice = "Give calibrate the same arguments on all of them."
+    agreement.check_same(facts, "calibrating", root, root._qatsync.workers, advice)
+    if difference := agreement.unlike_weights(root):
+        warnings.warn(
+            f"qatsync: the workers calibrated different weights ({difference}), so the ranges fit "
+            "none of them. Give all the same seed or checkpoint, or wrap the model in "
+            "DistributedDataParallel first, and calibrate again.",
+            stacklevel=5,
+        )
+
+
+def _take_clips(root: Root) -> None:
+    if root._qatsync.plan.clips:
+        best = root._qatsync.workers.max_(root._qatsync_best_clips.to(root.qatsync_clips))
+        root.qatsync_clips.copy_(torch.where(best > 0, best, root.qatsync_clips))
+
+
+def _chosen_ranges(root: Root, method: str, percentile: float) -> tuple[Tensor, Tensor]:
+    state = root._qatsync
+    observed = state.workers.max_(root._qatsync_seen.to(root.qatsync_ranges))
+    new, seen = ranges.spans(observed[:-1], root._qatsync_limits)
+    _check(root, observed, seen)
+    if method == "minmax":
+        return new, seen
+    counts = state.workers.sum_(root._qatsync_counts.to(new.device)).cpu()
+    spans = new.cpu()
+    for site, saw_data in zip(state.plan.sites, seen.tolist(), strict=False):
+        if saw_data and method == "percentile":
+            spans[site.row] = histogram.percentile_range(
+                counts[site.row], spans[site.row], percentile
+            )
+        elif saw_data:
+            spans[site.row] = histogram.mse_range(counts[site.row], spans[site.row], site.grid)
+    return spans.to(new.device), seen
+
+
+def _check(root: Root, observed: Tensor, seen: Tensor) -> None:
+    sites = root._qatsync.plan.sites
+    if observed.max() == ranges.NOTHING or (sites and not seen.any()):
+        raise RuntimeError(
+            "calibration saw no data, so the ranges are unchanged: call the model on some batches "
+            "of finite values inside `with qatsync.calibrate(model):`"
+        )
+    if observed[-1].max() == 0 or (sites and observed[:-1].max() == 0):
+        raise RuntimeError(
+            "calibration saw only zeros, so the ranges are unchanged: calibrate on real data"
+        )
+    if missed := [site.name for site, saw in zip(sites, seen.tolist(), strict=False) if not saw]:
+        warnings.warn(
+            f"qatsync: calibration never reached {len(missed)} of {len(sites)} sites, which keep "
+            f"their ranges: {some(missed)}",
+            stacklevel=6,
+        )

@@ -1,0 +1,85 @@
+"""The sites of one forward under torch.compile, with their small ops done for all at once.
+
+A compiler splits each whole-tensor minimum and maximum in two, and the second halves, with the
+update of ``pending``, make three tiny kernels for each site. Here the first halves are spelled out,
+so that they fuse with the quantizer, and all second halves are done together when forward ends.
+Scales come from one table too, which keeps the graph small.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qatsync._torch_private import run_while_tracing
+from qatsync.backends import compiled_silu
+from qatsync.formats.reference import memory_order, steps_over
+from qatsync.formats.specs import ActivationFormat
+
+# How many parts a tensor may be split into: enough to fill a GPU, each worth a thread block.
+_MOST_PARTS = 1024
+_SMALLEST_PART = 512
+
+
+class CompiledSites:
+    def __init__(self) -> None:
+        self.by_parts: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
+        self.pairs: dict[int, Tensor] = {}  # what the SiLU kernel saw, by the gate's row
+        self.tables: dict[tuple[int, int], list[Tensor]] = {}
+
+    def steps(self, ranges: Tensor, row: int, grid: ActivationFormat) -> list[Tensor]:
+        """See ``reference.steps_over``."""
+        if (grid.qmin, grid.qmax) not in self.tables:
+            self.tables[grid.qmin, grid.qmax] = steps_over(ranges, grid)
+        # Unlike an index, as_strided makes the compiler store the table, and not inline it.
+        return [table.as_strided((), (), row) for table in self.tables[grid.qmin, grid.qmax]]
+
+    def observe(self, row: int, x: Tensor) -> None:
+        if x.numel() == 0:
+            return
+        x = torch.atleast_1d(x.detach().permute(memory_order(x)))
+        parts = _parts(x.numel() // x.shape[-1], x.shape[-1])
+        x = x.reshape(parts, -1)
+        finite = x.abs() < math.inf
+        low, high = (torch.where(finite, side, -math.inf).amax(1) for side in (-x, x))
+        rows = self.by_parts.setdefault(parts, {})
+        if row in rows:
+            low, high = torch.maximum(low, rows[row][0]), torch.maximum(high, rows[row][1])
+        rows[row] = low, high
+
+    def silu(
+        self, x: Tensor, ranges: Tensor, observes: bool, row: int, grid: ActivationFormat
+    ) -> Tensor:
+        """``row`` is the gate's, and the product has the next."""
+        y, seen = compiled_silu.silu(x, ranges, row, grid.qmin, grid.qmax)
+        if observes:
+            self.pairs[row] = torch.maximum(self.pairs[row], seen) if row in self.pairs else seen
+        return y
+
+    def record(self, pending: Tensor) -> None:
+        for parts, rows in self.by_parts.items():
+            sides = torch.cat([side.to(pending) for pair in rows.values() for side in pair])
+            _raise_rows(pending, list(rows), sides.view(-1, 2, parts).amax(2))
+        if self.pairs:
+            both = [row + offset for row in self.pairs for offset in (0, 1)]
+            _raise_rows(pending, both, torch.cat(list(self.pairs.values())).detach())
+
+
+def _raise_rows(pending: Tensor, rows: list[int], seen: Tensor) -> None:
+    index = torch.tensor(rows, device=pending.device)
+    pending[index] = torch.maximum(pending[index], seen)
+
+
+def _parts(rows: int, width: int) -> int:
+    """Only whole rows fuse with a quantizer that adds a bias along them."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    # Asking a size that varies would compile the model again for each answer.
+    if not (has_static_value(rows) and has_static_value(width)):
+        return 1
+    return _largest_divisor(rows, min(_MOST_PARTS, rows * width // _SMALLEST_PART))
+
+
+@run_while_tracing
+def _largest_divisor(number: int, most: int) -> int:
+    return next((n for n in range(most, most // 4, -1) if number % n == 0), 1)

@@ -1,0 +1,57 @@
+"""The reference arithmetic for ordinary tensors on a CPU, in about a third of the time.
+
+Here it is free to look at values, so passes for rare cases can be skipped. And torch's CPU ops are
+vectorised only for bounds that are numbers and masks that are floats.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatsync.formats.reference import Clamp, memory_order, scale_and_zero_point
+from qatsync.formats.specs import ActivationFormat
+
+
+def fake_quantize(
+    x: Tensor,
+    span: Tensor,
+    pending: Tensor | None,
+    grid: ActivationFormat,
+    clamp: Clamp | None,
+    in_place: bool,
+) -> Tensor | None:
+    """See ``dispatch.activation``; ``pending`` is one row. ``None`` defers to the reference."""
+    low, high = (end.item() for end in torch.aminmax(x.detach().permute(memory_order(x))))
+    scale, zero_point, usable = scale_and_zero_point(span, grid)
+    if not (math.isfinite(low) and math.isfinite(high) and usable):
+        return None
+    if pending is not None:
+        ends = x.new_tensor([low, high])
+        low, high = (ends if clamp is None else ends.clamp(*clamp)).tolist()
+        pending.clamp_(min=pending.new_tensor([-low, high]))
+    steps = grid.qmin - zero_point.item(), grid.qmax - zero_point.item()
+    return _FakeQuantize.apply(x, scale, steps, clamp, in_place)
+
+
+class _FakeQuantize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, ends: Clamp, clamp: Clamp | None, in_place: bool
+    ) -> Tensor:
+        steps = (x / scale if clamp is None else x.clamp(*clamp).div_(scale)).round_()
+        kept = steps.clamp(*ends)
+        if ctx.needs_input_grad[0]:
+            passes = steps.eq_(kept)
+            if clamp is not None:
+                passes = torch.ops.aten.hardtanh_backward(passes, x, *clamp)
+            ctx.save_for_backward(passes.bool())
+        if in_place:
+            ctx.mark_dirty(x)
+        return torch.mul(kept, scale, out=x) if in_place else kept.mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        passes = ctx.saved_tensors[0].view(torch.uint8).to(grad.dtype)
+        return torch.ops.aten.threshold_backward(grad, passes, 0), None, None, None, None

@@ -1,0 +1,148 @@
+"""Fake quantization by the fastest route: Triton, a shortcut on the CPU, or the reference."""
+
+import functools
+import importlib.util
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+from qatsync.backends import cpu
+from qatsync.backends.compiled import CompiledSites
+from qatsync.formats import reference
+from qatsync.formats.learned import GAIN, Clip
+from qatsync.formats.reference import Clamp, Norm, clamped
+from qatsync.formats.specs import ActivationFormat, WeightFormat
+
+_KERNEL_DEVICE = "cuda"
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def _kernel(name: str) -> ModuleType:
+    return importlib.import_module(f"qatsync.backends.triton.{name}")
+
+
+def _kernels_take(x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and _suits_kernels(x)
+
+
+def _suits_kernels(x: Tensor) -> bool:
+    return (
+        (x.is_cuda if _KERNEL_DEVICE == "cuda" else x.device.type == _KERNEL_DEVICE)
+        and _HAS_TRITON
+        and x.dtype in _KERNEL_DTYPES
+        and type(x) in (Tensor, nn.Parameter)
+        and x.numel() > 0
+    )
+
+
+def _host_takes(x: Tensor, ranges: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and ranges.is_cpu
+        and x.dtype == ranges.dtype
+        and type(x) is Tensor
+        and x.numel() > 0
+    )
+
+
+def _fits(ranges: Tensor, x: Tensor) -> bool:
+    return ranges.dtype == torch.float32 and ranges.get_device() == x.get_device()
+
+
+def activation(
+    x: Tensor,
+    ranges: Tensor,
+    pending: Tensor | None,
+    row: int,
+    grid: ActivationFormat,
+    clamp: Clamp | None = None,
+    in_place: bool = False,
+    log_scale_delta: Tensor | None = None,
+    compiled: CompiledSites | None = None,
+) -> Tensor:
+    """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
+    if _kernels_take(x) and _fits(ranges, x):
+        return _kernel("activation").fake_quantize(
+            x,
+            ranges,
+            pending,
+            row,
+            grid.qmin,
+            grid.qmax,
+            clamp,
+            in_place,
+            log_scale_delta,
+            1 / GAIN,
+        )
+    if log_scale_delta is None and _host_takes(x, ranges):
+        seen = None if pending is None else pending[row]
+        if (y := cpu.fake_quantize(x, ranges[row], seen, grid, clamp, in_place)) is not None:
+            return y
+    if compiled is None or ranges.device != x.device:
+        if pending is not None:
+            observe(clamped(x.detach(), clamp), pending, row)
+        steps = reference.steps_over(ranges[row].to(x.device), grid)
+    else:
+        if pending is not None:
+            compiled.observe(row, clamped(x.detach(), clamp))
+        steps = compiled.steps(ranges, row, grid)
+    y = reference.round_to(x, steps, log_scale_delta, clamp)
+    return x.copy_(y) if in_place else y
+
+
+def fused_silu(
+    x: Tensor,
+    ranges: Tensor,
+    pending: Tensor | None,
+    rows: tuple[int, int],
+    grid: ActivationFormat,
+    in_place: bool,
+    compiled: CompiledSites | None,
+) -> Tensor | None:
+    """``x * sigmoid(x)`` with the gate and the product quantized, if one kernel can do it all."""
+    if not (_suits_kernels(x) and ranges.dtype == torch.float32 and ranges.device == x.device):
+        return None
+    if torch.compiler.is_compiling():
+        if compiled is None or rows[1] != rows[0] + 1:
+            return None
+        y = compiled.silu(x.clone() if in_place else x, ranges, pending is not None, rows[0], grid)
+        return x.copy_(y) if in_place else y
+    if not _kernel("layout").is_dense(x):
+        return None
+    return _kernel("gated").silu(x, (ranges, pending, *rows, grid.qmin, grid.qmax), in_place)
+
+
+def dynamic_activation(x: Tensor, grid: ActivationFormat) -> Tensor:
+    return x if x.numel() == 0 else reference.fake_quantize(x, reference.own_spans(x, grid), grid)
+
+
+def observe(x: Tensor, pending: Tensor, row: int) -> None:
+    pending[row] = torch.maximum(pending[row], reference.extremes(x).to(pending))
+
+
+def layer_parameters(
+    weight: Tensor,
+    bias: Tensor | None,
+    grid: WeightFormat,
+    norm: Norm | None,
+    clip: Clip | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """See ``reference.layer_parameters``."""
+    if _kernels_take(weight) and grid.axis == 0 and clip is None:
+        if grid.group_size is None and (kernel := _kernel("weight")).has_dense_rows(weight):
+            return kernel.layer_parameters(weight, bias, grid.qmax, norm)
+        if grid.group_size is not None and norm is None and weight.is_contiguous():
+            return _kernel("groups").rounded(weight, grid.group_size, grid.qmin, grid.qmax), bias
+    return reference.layer_parameters(weight, bias, grid, norm, clip)
+
+
+def move_statistics(mean: Tensor, var: Tensor, batch: Tensor, momentum: float) -> None:
+    """See ``reference.move_statistics``."""
+    if _kernels_take(mean) and mean.is_contiguous() and var.is_contiguous():
+        _kernel("statistics").move(mean, var, batch, momentum)
+    else:
+        reference.move_statistics(mean.detach(), var.detach(), batch.detach(), momentum)

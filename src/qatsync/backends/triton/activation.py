@@ -1,0 +1,228 @@
+"""Clamp, observe and fake-quantize an activation in one pass, keeping one bit for the backward."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qatsync.backends.triton import rounding
+from qatsync.backends.triton.launch import launch
+from qatsync.backends.triton.layout import in_order, is_dense
+
+# Each program has so many bytes of the bit mask, for eight elements each. The forward runs in
+# one warp, whose reductions need no barrier.
+_BYTES = 128
+_FORWARD_WARPS, _BACKWARD_WARPS = 1, 2
+# The ranges, the pending observations, the row in both, and the kernel's constants.
+Site = tuple[Tensor, Tensor | None, int, tuple[Any, ...]]
+
+
+@triton.jit
+def _tile(index: tl.tensor, size: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """Offsets into the bit mask and into the tensor, and which of them exist."""
+    byte = index.to(tl.int64) * BYTES + tl.arange(0, BYTES)
+    element = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
+    return byte, byte * 8 < size, element, element < size
+
+
+@triton.jit
+def _load(x_ptr: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    return tl.load(x_ptr + tile[2], tile[3], other=float("nan")).to(tl.float32)
+
+
+@triton.jit
+def _quantize_tile(
+    given: tl.tensor,
+    tile: tl.tensor,
+    grid: tl.tensor,
+    y_ptr: tl.tensor,
+    bits_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
+    row: int,
+    FLOOR: tl.constexpr,
+    CEILING: tl.constexpr,
+    ORDINARY: tl.constexpr,
+) -> None:
+    byte, byte_exists, element, exists = tile
+    x = given
+    if FLOOR is not None:
+        x = tl.maximum(x, FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    if CEILING is not None:
+        x = tl.minimum(x, CEILING, propagate_nan=tl.PropagateNan.ALL)
+    y, passes = rounding.fake_quantize(x, grid, ORDINARY)
+    y = y.to(y_ptr.dtype.element_ty)
+    tl.store(y_ptr + element, y, exists)
+    if slope_ptr is not None:
+        tl.store(slope_ptr + element, y.to(tl.float32) - tl.where(passes, x, 0.0), exists)
+    if bits_ptr is not None:
+        if FLOOR is not None:
+            passes &= ~(given <= FLOOR)
+        if CEILING is not None:
+            passes &= ~(given >= CEILING)
+        packed = tl.sum(tl.where(passes, 1 << tl.arange(0, 8)[None, :], 0), axis=1)
+        tl.store(bits_ptr + byte, packed.to(tl.uint8), byte_exists)
+    if pending_ptr is not None:
+        rounding.observe(x, pending_ptr + 2 * row, ORDINARY)
+
+
+@triton.jit(do_not_specialize=["row"])
+def _forward(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    bits_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
+    row: int,
+    size: tl.tensor,
+    QMIN: tl.constexpr,
+    QMAX: tl.constexpr,
+    FLOOR: tl.constexpr,
+    CEILING: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> None:
+    tile = _tile(tl.program_id(0), size, BYTES)
+    x = _load(x_ptr, tile)
+    grid = rounding.grid_over(ranges_ptr + 2 * row, QMIN, QMAX)
+    if rounding.is_ordinary(x, grid):
+        _quantize_tile(
+            x, tile, grid, y_ptr, bits_ptr, slope_ptr, pending_ptr, row, FLOOR, CEILING, True
+        )
+    else:
+        # Care for NaN and the like takes twice the instructions. In parts, it takes no registers.
+        for part in range(4):
+            small = _tile(4 * tl.program_id(0) + part, size, BYTES // 4)
+            z = _load(x_ptr, small)
+            _quantize_tile(
+                z, small, grid, y_ptr, bits_ptr, slope_ptr, pending_ptr, row, FLOOR, CEILING, False
+            )
+
+
+@triton.jit
+def _backward(
+    grad_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    bits_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    size: tl.tensor,
+    BYTES: tl.constexpr,
+) -> None:
+    byte, byte_exists, element, exists = _tile(tl.program_id(0), size, BYTES)
+    packed = tl.load(bits_ptr + byte, byte_exists, other=0).to(tl.int32)
+    passes = ((packed[:, None] >> tl.arange(0, 8)[None, :]) & 1) != 0
+    grad = tl.load(grad_ptr + element, exists, other=0.0)
+    tl.store(out_ptr + element, tl.where(passes, grad, 0.0), exists)
+    if slope_ptr is not None:
+        slope = tl.load(slope_ptr + element, exists, other=0.0).to(tl.float32)
+        tl.store(sums_ptr + tl.program_id(0), tl.sum(slope * grad.to(tl.float32)))
+
+
+def _programs(size: int) -> int:
+    return -(-size // (8 * _BYTES))
+
+
+def _run(x: Tensor, y: Tensor, bits: Tensor | None, slope: Tensor | None, site: Site) -> None:
+    ranges, pending, row, constants = site
+    size = x.numel()
+    launch(
+        _forward,
+        _programs(size),
+        (x, y, bits, slope, ranges, pending, row, size),
+        constants,
+        _FORWARD_WARPS,
+    )
+
+
+class _FakeQuantize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, site: Site, in_place: bool, log_scale_delta: Tensor | None, gain: float
+    ) -> Tensor:
+        y = x if in_place else torch.empty_like(x)
+        bits = x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
+        slope = None if log_scale_delta is None else torch.empty_like(x)
+        _run(x, y, bits, slope, site)
+        if in_place:
+            ctx.mark_dirty(x)
+        ctx.save_for_backward(bits, slope)
+        ctx.settings = x.stride(), gain
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (bits, slope), (strides, gain) = ctx.saved_tensors, ctx.settings
+        if torch.is_grad_enabled():
+            out = _Masked.apply(grad, bits, strides)
+            sums = None if slope is None else grad.float() * slope
+        else:
+            sums = slope if slope is None else _sums_for(grad)
+            out = _masked(grad, bits, strides, slope, sums)
+        return out, None, None, None if sums is None else sums.sum() * gain, None
+
+
+def _sums_for(x: Tensor) -> Tensor:
+    return x.new_empty(_programs(x.numel()), dtype=torch.float32)
+
+
+def _masked(
+    grad: Tensor,
+    bits: Tensor,
+    strides: tuple[int, ...],
+    slope: Tensor | None = None,
+    sums: Tensor | None = None,
+) -> Tensor:
+    """The gradient where its bit is set. ``sums`` gets each program's part of ``grad * slope``."""
+    (grad, out), size = in_order(grad, strides), grad.numel()
+    launch(
+        _backward, _programs(size), (grad, out, bits, slope, sums, size), (_BYTES,), _BACKWARD_WARPS
+    )
+    return out
+
+
+class _Masked(torch.autograd.Function):
+    """The backward, in a form that can itself be differentiated, as gradient penalties do."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, bits: Tensor, strides: tuple[int, ...]) -> Tensor:
+        ctx.save_for_backward(bits)
+        ctx.strides = strides
+        return _masked(grad, bits, strides)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _Masked.apply(grad, ctx.saved_tensors[0], ctx.strides), None, None
+
+
+def fake_quantize(
+    x: Tensor,
+    ranges: Tensor,
+    pending: Tensor | None,
+    row: int,
+    qmin: int,
+    qmax: int,
+    clamp: tuple[float, float] | None,
+    in_place: bool,
+    log_scale_delta: Tensor | None,
+    gain: float,
+) -> Tensor:
+    """See ``dispatch.activation``. The result has the memory layout of ``x``."""
+    if not is_dense(x):
+        y = fake_quantize(
+            x.clone(), ranges, pending, row, qmin, qmax, clamp, True, log_scale_delta, gain
+        )
+        return x.copy_(y) if in_place else y
+    floor = None if clamp is None or clamp[0] == -math.inf else clamp[0]
+    ceiling = None if clamp is None or clamp[1] == math.inf else clamp[1]
+    site = ranges, pending, row, (qmin, qmax, floor, ceiling, _BYTES)
+    if (x.requires_grad or log_scale_delta is not None) and torch.is_grad_enabled():
+        return _FakeQuantize.apply(x, site, in_place, log_scale_delta, gain)
+    y = x if in_place else torch.empty_like(x)
+    _run(x, y, None, None, site)
+    if in_place:
+        torch.autograd.graph.increment_version(x)
+    return y

@@ -1,0 +1,122 @@
+"""SiLU with its gate and its product quantized, in one pass each way, keeping only the input."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from qatsync.backends.triton.launch import launch
+from qatsync.backends.triton.layout import in_order
+from qatsync.backends.triton.rounding import fake_quantize, grid_over, observe
+
+_BLOCK = 2048
+# The ranges, the pending observations, the gate's and the product's rows, and the grid's ends.
+Sites = tuple[Tensor, Tensor | None, int, int, int, int]
+
+
+@triton.jit
+def _stored(x: tl.tensor, pointer: tl.tensor) -> tl.tensor:
+    """What is left of ``x`` in a tensor, as the reference's intermediate results are."""
+    return x.to(pointer.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["gate_row", "out_row"])
+def _forward(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    copy_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
+    gate_row: int,
+    out_row: int,
+    size: tl.tensor,
+    QMIN: tl.constexpr,
+    QMAX: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + element, element < size, other=float("nan")).to(tl.float32)
+    sigmoid = _stored(tl.sigmoid(x), x_ptr)
+    gate, _ = fake_quantize(sigmoid, grid_over(ranges_ptr + 2 * gate_row, QMIN, QMAX), False)
+    product = _stored(x * _stored(gate, x_ptr), x_ptr)
+    y, _ = fake_quantize(product, grid_over(ranges_ptr + 2 * out_row, QMIN, QMAX), False)
+    tl.store(y_ptr + element, y, element < size)
+    if copy_ptr is not None:
+        tl.store(copy_ptr + element, x, element < size)
+    if spans_ptr is not None:
+        # A commit may come before the backward.
+        ends = tl.arange(0, 4)
+        spans = tl.load(ranges_ptr + 2 * tl.where(ends < 2, gate_row, out_row) + ends % 2)
+        tl.store(spans_ptr + ends, spans, ends + 4 * tl.program_id(0) < 4)
+    if pending_ptr is not None:
+        observe(sigmoid, pending_ptr + 2 * gate_row, False)
+        observe(product, pending_ptr + 2 * out_row, False)
+
+
+@triton.jit
+def _backward(
+    grad_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
+    size: tl.tensor,
+    QMIN: tl.constexpr,
+    QMAX: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + element, element < size, other=0.0).to(tl.float32)
+    grad = tl.load(grad_ptr + element, element < size, other=0.0).to(tl.float32)
+    sigmoid = _stored(tl.sigmoid(x), x_ptr)
+    gate, gate_passes = fake_quantize(sigmoid, grid_over(spans_ptr, QMIN, QMAX), False)
+    gate = _stored(gate, x_ptr)
+    _, passes = fake_quantize(_stored(x * gate, x_ptr), grid_over(spans_ptr + 2, QMIN, QMAX), False)
+    slope = gate + tl.where(gate_passes, x * sigmoid * (1 - sigmoid), 0.0)
+    tl.store(out_ptr + element, tl.where(passes, grad * slope, 0.0), element < size)
+
+
+def forward(x: Tensor, y: Tensor, copy: Tensor | None, spans: Tensor | None, sites: Sites) -> None:
+    size = x.numel()
+    launch(
+        _forward, -(-size // _BLOCK), (x, y, copy, spans, *sites[:4], size), (*sites[4:], _BLOCK)
+    )
+
+
+def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: tuple[int, int]) -> Tensor:
+    (grad, out), size = in_order(grad, x.stride()), x.numel()
+    launch(_backward, -(-size // _BLOCK), (grad, out, x, spans, size), (*grid, _BLOCK))
+    return out
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sites: Sites, in_place: bool) -> Tensor:
+        new, spans = torch.empty_like(x), sites[0].new_empty(4)
+        y, kept = (x, new) if in_place else (new, x)
+        forward(x, y, new if in_place else None, spans, sites)
+        if in_place:
+            ctx.mark_dirty(x)
+        ctx.save_for_backward(kept, spans)
+        ctx.grid = sites[4:]
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, spans = ctx.saved_tensors
+        return backward(grad, x, spans, ctx.grid), None, None
+
+
+def silu(x: Tensor, sites: Sites, in_place: bool) -> Tensor:
+    """See ``dispatch.fused_silu``. ``x`` is dense."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Gated.apply(x, sites, in_place)
+    y = x if in_place else torch.empty_like(x)
+    forward(x, y, None, None, sites)
+    if in_place:
+        torch.autograd.graph.increment_version(x)
+    return y

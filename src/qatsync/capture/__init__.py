@@ -1,0 +1,1 @@
+"""Watching a model run, to learn its data flow."""

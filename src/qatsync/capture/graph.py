@@ -1,0 +1,128 @@
+"""What runs of the model showed, as plain data that merges over examples and workers."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from qatsync.ops import Op, Span
+from qatsync.planning.plan import Layer
+
+# One call of a module: for each caller from the root down, the child's name and which call of it.
+Path = tuple[tuple[str, int], ...]
+
+
+def module_of(path: Path) -> str:
+    return path[-1][0] if path else ""
+
+
+class Key(NamedTuple):
+    """The ``number``-th op of its kind in one call of a module."""
+
+    path: Path
+    kind: str
+    number: int
+
+
+class Use(NamedTuple):
+    key: Key
+    position: int
+
+
+class Source(NamedTuple):
+    """Where an op's input comes from, looking back through ops that only move values."""
+
+    producer: Key | None  # None for an op outside the table
+    first_use: Use  # the same for all ops that take this value
+
+
+@dataclass
+class Node:
+    op: Op
+    inputs: list[set[Source]]
+    users: set[Use] = field(default_factory=set)
+    escapes: bool = False  # the output is also returned, or read by an op outside the table
+    moved: bool = False  # the output is also reshaped, pooled or the like
+    weight_shape: tuple[int, ...] | None = None  # None if the op has no learned weight
+    why_float: str = ""  # why it has none, for a product
+    macs: int = 0
+    plain: bool = True  # a norm that can be folded, or a clamp whose range holds 0
+    holds_bias: bool = False  # a layer whose exported op takes the bias itself
+    per_sample: bool | None = None  # see OpPlan
+    spans: dict[int | None, Span] = field(default_factory=dict)  # of inputs; None for the output
+
+    def widen(self, spans: dict[int | None, Span]) -> None:
+        for slot, (low, high) in spans.items():
+            known = self.spans.get(slot, (low, high))
+            self.spans[slot] = min(low, known[0]), max(high, known[1])
+
+    def merge(self, other: "Node") -> None:
+        self.inputs += [set() for _ in other.inputs[len(self.inputs) :]]
+        for sources, more in zip(self.inputs, other.inputs, strict=False):
+            sources |= more
+        self.users |= other.users
+        self.escapes |= other.escapes
+        self.moved |= other.moved
+        self.plain &= other.plain
+        self.holds_bias &= other.holds_bias
+        self.per_sample = self.per_sample and other.per_sample
+        if self.weight_shape is None or other.weight_shape is None:
+            self.weight_shape, self.why_float = None, self.why_float or other.why_float
+        else:  # branches may bring different weights, and groups have to divide them all
+            self.weight_shape = tuple(map(math.gcd, self.weight_shape, other.weight_shape))
+        self.widen(other.spans)
+
+
+@dataclass
+class Numbering:
+    """The eval number of each op of one kind, or each call of one child, in one forward."""
+
+    numbers: list[int | None]  # None for what runs only in training
+    lengths: set[int]
+    loop: int
+
+    def merge(self, other: "Numbering") -> None:
+        if len(other.numbers) > len(self.numbers):
+            self.numbers += other.numbers[len(self.numbers) :]
+            self.loop = other.loop
+        self.lengths |= other.lengths
+
+
+@dataclass
+class Calls:
+    """One call of a module, in one mode. Children are labelled ``name()``, ops by their kind."""
+
+    numberings: dict[str, Numbering] = field(default_factory=dict)
+    entries: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def merge(self, other: "Calls") -> None:
+        for label, numbering in other.numberings.items():
+            self.numberings.setdefault(label, numbering).merge(numbering)
+        self.entries = other.entries | self.entries
+
+
+@dataclass
+class Graph:
+    nodes: dict[Key, Node] = field(default_factory=dict)
+    eval_calls: dict[Path, Calls] = field(default_factory=dict)
+    train_calls: dict[Path, Calls] = field(default_factory=dict)
+    train_modules: set[str] = field(default_factory=set)
+    checkpointing: set[Path] = field(default_factory=set)  # calls that open a checkpoint
+    ends: set[Key] = field(default_factory=set)  # the first and last layers of each run
+    products: dict[str, Layer] = field(default_factory=dict)  # by ops outside the table
+    readers: dict[str, str] = field(default_factory=dict)  # parameter name: its op, "" if in table
+
+    def merge(self, other: "Graph") -> None:
+        for key, node in other.nodes.items():
+            if key in self.nodes:
+                self.nodes[key].merge(node)
+            else:
+                self.nodes[key] = node
+        for own, more in (self.eval_calls, other.eval_calls), (self.train_calls, other.train_calls):
+            for path, calls in more.items():
+                own.setdefault(path, calls).merge(calls)
+        self.train_modules |= other.train_modules
+        self.checkpointing |= other.checkpointing
+        self.ends |= other.ends
+        self.products = other.products | self.products
+        for name, reader in other.readers.items():
+            self.readers[name] = reader and self.readers.get(name, reader)

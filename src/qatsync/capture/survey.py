@@ -1,0 +1,122 @@
+"""From examples to one graph. Each runs in both modes, since training has ops that eval lacks."""
+
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from qatsync import ops
+from qatsync._examples import as_call
+from qatsync.capture.graph import Calls, Graph, Key, Node, Numbering, Path, Source, Use, module_of
+from qatsync.capture.trace import Call, Line, Trace, trace
+
+
+def survey(model: nn.Module, example: Any, label: str) -> Graph:
+    args, kwargs = as_call(example)
+    try:
+        evaluated = trace(model, args, kwargs, training=False)
+    except Exception as error:
+        raise ValueError(
+            f"{label} does not fit this {type(model).__name__}: the float model, in eval mode, "
+            f"raised {type(error).__name__}: {error}\n(A tuple is taken as the arguments, a dict "
+            "as the keyword arguments, and anything else as the one argument.)"
+        ) from error
+    graph = evaluated.graph
+    for path, call in evaluated.calls.items():
+        numbers = {label: list(range(len(lines))) for label, lines in call.lines.items()}
+        graph.eval_calls[path] = _calls(call, numbers)
+    try:
+        trained = trace(model, args, kwargs, training=True)
+    except Exception:
+        # Detectors, for one, need targets in training. Their layers keep their eval-mode numbers.
+        return graph
+    _add_training(graph, evaluated, trained, widen=model.training)
+    return graph
+
+
+def _calls(call: Call, numbers: dict[str, Any]) -> Calls:
+    numberings = {
+        label: Numbering(numbers[label], {len(lines)}, _loop(lines))
+        for label, lines in call.lines.items()
+    }
+    return Calls(numberings, call.entries)
+
+
+def _loop(lines: list[Line]) -> int:
+    """If the last call comes from a line that has called before: how many calls ago."""
+    earlier = lines[-2::-1]
+    return earlier.index(lines[-1]) + 1 if lines[-1] in earlier else 0
+
+
+def _add_training(graph: Graph, evaluated: Trace, trained: Trace, widen: bool) -> None:
+    twins: dict[Path, Path] = {(): ()}
+    for path, call in trained.calls.items():
+        graph.train_modules.add(module_of(path))
+        if (twin := twins.get(path)) is None:
+            continue
+        known = evaluated.calls[twin].lines
+        numbers = {
+            label: _match(lines, known.get(label, [])) for label, lines in call.lines.items()
+        }
+        graph.train_calls[twin] = _calls(call, numbers)
+        if path in trained.graph.checkpointing:
+            graph.checkpointing.add(twin)
+        for label, matched in numbers.items():
+            for own, number in enumerate(matched):
+                if number is not None and label.endswith("()"):
+                    twins[(*path, (label[:-2], own))] = (*twin, (label[:-2], number))
+                elif number is not None and widen:
+                    # An untrained batch norm gives quite other values in the two modes.
+                    spans = trained.graph.nodes[Key(path, label, own)].spans
+                    graph.nodes[Key(twin, label, number)].widen(spans)
+
+
+def _match(lines: list[Line], known: list[Line]) -> list[int | None]:
+    """For each call in training, the call in eval mode that it is, if any."""
+    by_line = {visit: number for number, visit in enumerate(_visits(known))}
+    numbers = [by_line.get(visit) for visit in _visits(lines)]
+    # `if self.training:` often makes the same calls from other lines.
+    left = sorted(set(range(len(known))).difference(numbers))
+    if len(left) == numbers.count(None):
+        spare = iter(left)
+        return [next(spare) if number is None else number for number in numbers]
+    return numbers
+
+
+def _visits(lines: list[Line]) -> list[tuple[Line, int]]:
+    seen: Counter[Line] = Counter()
+    visits = []
+    for line in lines:
+        visits.append((line, seen[line]))
+        seen[line] += 1
+    return visits
+
+
+def add_unreached_layers(graph: Graph, model: nn.Module) -> None:
+    """Give nodes to layers that no example ran, since state cannot be added later."""
+    reached = {module_of(path) for path in graph.eval_calls} | graph.train_modules
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    for name, module in model.named_modules():
+        op, calls = _op_of(module)
+        weight = next((p for p in module.parameters() if p.dim() > 1), None)
+        if op is None or weight is None or name in reached:
+            continue
+        if names[id(weight)] in graph.readers and owners[id(weight)] == 1:
+            continue  # its caller runs the op itself, as attention does for its out_proj
+        path = ((name, 0),)
+        graph.readers.update({names[id(parameter)]: "" for parameter in module.parameters()})
+        numbering = Numbering(list(range(calls)), set(range(calls + 1)), 0)
+        graph.eval_calls[path] = Calls({op.kind: numbering})
+        for key in (Key(path, op.kind, number) for number in range(calls)):
+            sources = [{Source(None, Use(key, 0))}]
+            graph.nodes[key] = Node(op, sources, escapes=True, weight_shape=tuple(weight.shape))
+
+
+def _op_of(module: nn.Module) -> tuple[ops.Op | None, int]:
+    """The op that a stock layer runs, and how often at most."""
+    if isinstance(module, nn.MultiheadAttention):
+        return ops.LINEAR, 4
+    if type(module).__name__ == "Conv1D":  # GPT-2's
+        return ops.ADDMM, 1
+    return next((op for types, op in ops.MODULES if isinstance(module, types)), None), 1

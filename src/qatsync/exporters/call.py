@@ -1,0 +1,174 @@
+"""A model and its example, as a function from a list of tensors to a list of tensors."""
+
+import inspect
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qatsync._containers import parts_of
+from qatsync._examples import as_call
+from qatsync._random_state import random_state_kept
+from qatsync.capture.preserve import untouched
+from qatsync.exporters import trees
+from qatsync.exporters.interface import Interface, by_name
+from qatsync.exporters.snapshot import portable
+from qatsync.exporters.trees import Number
+
+_REMEMBERS = (
+    "the model's output depends on its earlier calls, and the file's cannot: it has the present "
+    "state built in. Have forward take that state as an argument, and return the new one."
+)
+
+
+class Call:
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        self.model = model
+        args, kwargs = as_call(example)
+        parameters = inspect.signature(model.forward).parameters
+        # In the order of forward, so that names given by the user do not depend on a dict's.
+        kwargs = {**{name: kwargs[name] for name in parameters if name in kwargs}, **kwargs}
+        self._call = args, kwargs
+        self._positional = [
+            name
+            for name, parameter in parameters.items()
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+        self._leaves = dict(trees.leaves(by_name(self._positional, args, kwargs)))
+        _check_arguments(self._leaves)
+        trees.map_tensors(Tensor.detach, self._call)  # a container's refusal is not the model's
+        self._choose_inputs({p: leaf for p, leaf in self._leaves.items() if torch.is_tensor(leaf)})
+        _check_output(self._output)
+        self.layout = trees.describe(self._output)
+        self.expected = flat(self._output)
+
+    def _choose_inputs(self, given: dict[str, Tensor]) -> None:
+        """A tensor that is passed twice becomes two inputs, unless the model can tell.
+
+        nn.MultiheadAttention can: it runs other layers if its query is its key.
+        """
+        first: dict[int, str] = {}
+        shared = {path: first.setdefault(id(tensor), path) for path, tensor in given.items()}
+        self._take(given, shared)
+        try:
+            with untouched(self.model):
+                self._output = self.structured([tensor.clone() for tensor in self.example])
+        except Exception as error:
+            raise ValueError(
+                "the model does not run on the example, in eval mode, in float32 and on the CPU: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        if len(first) < len(given):
+            self._take(given, {path: path for path in given})
+            with warnings.catch_warnings(action="ignore"):
+                apart = self.run(self.example)
+            if not all(map(torch.equal, apart, flat(self._output))):
+                self._take(given, shared)
+
+    def _take(self, given: dict[str, Tensor], sources: dict[str, str]) -> None:
+        self._sources = sources
+        self.paths = list(dict.fromkeys(sources.values()))
+        self.example = [portable(given[path]) for path in self.paths]
+
+    def structured(self, inputs: Sequence[Tensor]) -> Any:
+        by_path = dict(zip(self.paths, inputs, strict=True))
+        values = (by_path[source] for source in self._sources.values())
+        args, kwargs = trees.map_tensors(lambda _: next(values), self._call)
+        return self.model(*args, **kwargs)
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs in PyTorch. Neither the inputs nor the model keep a trace of it."""
+        with untouched(self.model):
+            return flat(self.structured([tensor.clone() for tensor in inputs]))
+
+    def attempt(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """The same for inputs that were made up, and that the model is free to reject."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                outputs = self.run(inputs)
+        except Exception:
+            return None
+        return outputs if len(outputs) == len(self.expected) else None
+
+    def left_out(self) -> list[str]:
+        """What the model has, and a file cannot."""
+        outputs = [
+            f"the output {path} is a {type(leaf).__name__}, which the file leaves out"
+            for path, leaf in trees.leaves(self._output)
+            if not isinstance(leaf, Tensor | trees.Plain)
+        ]
+        return [*outputs, _REMEMBERS] if self._remembers() else outputs
+
+    def _remembers(self) -> bool:
+        """Whether an earlier call changes the output. The example itself may be the last one."""
+        other = [x.flip(list(range(x.dim()))) for x in self.example]
+        other = [x / 2 if x.is_floating_point() else x for x in other]
+        return any(map(self._differs_after, (self.example, other)))
+
+    def _differs_after(self, earlier: Sequence[Tensor]) -> bool:
+        with untouched(self.model), warnings.catch_warnings(action="ignore"):
+            try:
+                with random_state_kept([], self.model.modules()):
+                    self.structured([tensor.clone() for tensor in earlier])
+                later = flat(self.structured([tensor.clone() for tensor in self.example]))
+            except Exception:  # the model is free to reject what was made up
+                return False
+            return len(later) != len(self.expected) or not all(map(_same, later, self.expected))
+
+    def output_paths(self) -> list[str]:
+        found = [p for p, leaf in trees.leaves(self._output) if isinstance(leaf, Tensor | Number)]
+        return [f"output.{p}" if p[:1].isdigit() else p or "output" for p in found]
+
+    def interface(self, input_names: Sequence[str], target: str) -> Interface:
+        names = dict(zip(self.paths, input_names, strict=True))
+        inputs = {path: names[source] for path, source in self._sources.items()}
+        fixed = {path: repr(leaf) for path, leaf in self._leaves.items() if path not in inputs}
+        return Interface(self._positional, inputs, fixed, self.layout, target)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and torch.allclose(a, b, equal_nan=True)
+
+
+def flat(output: Any) -> list[Tensor]:
+    """The tensors in an output. Numbers count too, since they may depend on the input."""
+    found = [leaf for _, leaf in trees.leaves(output) if isinstance(leaf, Tensor | Number)]
+    return [leaf if isinstance(leaf, Tensor) else _as_tensor(leaf) for leaf in found]
+
+
+def _as_tensor(number: Any) -> Tensor:
+    whole = torch.bool if isinstance(number, bool | torch.SymBool) else torch.int64
+    is_float = isinstance(number, float | torch.SymFloat)
+    return torch.scalar_tensor(number, dtype=torch.float32 if is_float else whole)
+
+
+def _check_arguments(leaves: dict[str, Any]) -> None:
+    if not any(isinstance(leaf, Tensor) for leaf in leaves.values()):
+        raise ValueError("the example holds no tensor, so the file would have no input")
+    for path, leaf in leaves.items():
+        if not isinstance(leaf, Tensor) and _holds_data(leaf, set()):
+            raise TypeError(
+                f"{path} is a {type(leaf).__name__}, whose data would be fixed in the file. Pass "
+                "tensors, in tuples, lists, dicts or dataclasses."
+            )
+
+
+def _holds_data(value: Any, seen: set[int]) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return True
+    if id(value) in seen or callable(value):
+        return False
+    seen.add(id(value))
+    held = parts_of(value) or getattr(value, "__dict__", {})
+    return any(_holds_data(each, seen) for each in held.values())
+
+
+def _check_output(output: Any) -> None:
+    if not trees.tensors(output):
+        raise TypeError(
+            f"the model returns a {type(output).__name__}, in which export finds no tensor. "
+            "Return tensors, in tuples, lists, dicts or dataclasses."
+        )

@@ -1,0 +1,74 @@
+"""How a call of the model maps to the file's inputs and outputs. The file carries this as JSON."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from torch import Tensor
+
+from qatsync.exporters import trees
+
+METADATA_KEY = "qatsync"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Interface:
+    """Arguments go by their path: a parameter of ``forward``, then the keys within it."""
+
+    positional: list[str]  # the parameters that can be passed by position
+    inputs: dict[str, str]  # the file's input for each tensor
+    fixed: dict[str, str]  # the repr of every other value, which the file has built in
+    output: dict[str, Any]  # see trees.describe
+    target: str = "onnxruntime"
+    version: int = FORMAT_VERSION
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        if fields["version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"the file has format version {fields['version']}, and this qatsync reads up to "
+                f"{FORMAT_VERSION}; upgrade qatsync"
+            )
+        return cls(**fields)
+
+    def feed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The file's inputs by name. Keywords may be the model's or the file's."""
+        feed: dict[str, Any] = {}
+        names = list(dict.fromkeys(self.inputs.values()))
+        for path, value in trees.leaves(by_name(self.positional, args, kwargs)):
+            if path in self.inputs or path in names:
+                name = self.inputs.get(path, path)
+                if name in feed and not _same(feed[name], value):
+                    raise ValueError(f"the file was exported for {path} and {name} being the same")
+                feed[name] = value
+            elif path in self.fixed and self.fixed[path] != repr(value):
+                raise ValueError(
+                    f"the file was exported with {path}={self.fixed[path]}, and cannot take another"
+                )
+            elif path not in self.fixed and value is not None:
+                packed = path.partition(".")[2] in (*self.inputs, *names)
+                hint = ". Pass a dict of them with **" if packed else ""
+                raise TypeError(
+                    f"the file has no input {path!r}; it takes {', '.join(names)}{hint}"
+                )
+        if missing := [name for name in names if feed.get(name) is None]:
+            raise TypeError(f"the file also needs {', '.join(missing)}")
+        return feed
+
+
+def by_name(positional: list[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = [*positional, *(f"input_{index}" for index in range(len(positional), len(args)))]
+    named = dict(zip(names, args, strict=False))
+    if twice := named.keys() & kwargs.keys():
+        raise TypeError(f"got {', '.join(sorted(twice))} both by position and by name")
+    return {**named, **kwargs}
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b))

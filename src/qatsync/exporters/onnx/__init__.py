@@ -1,0 +1,1 @@
+"""ONNX with Q/DQ nodes, for ONNX Runtime and TensorRT."""

@@ -1,0 +1,159 @@
+"""Lowering activation markers to QuantizeLinear and DequantizeLinear."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from qatsync.exporters.onnx import editing
+from qatsync.exporters.onnx.editing import Before
+from qatsync.exporters.onnx.markers import ACTIVATION, ActivationMark, Marks
+
+_MOVER_NAMES = """
+    DepthToSpace Expand Flatten Gather GatherND Identity MaxPool Pad Reshape Resize Slice
+    SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
+"""
+_KERNEL_NAMES = """
+    Add AveragePool Concat Conv ConvTranspose Gemm GlobalAveragePool LeakyRelu MatMul Mul Sigmoid
+"""
+_MOVERS, _KERNELS = frozenset(_MOVER_NAMES.split()), frozenset(_KERNEL_NAMES.split())
+
+
+def lower(model: ir.Model, marks: Marks) -> None:
+    for node in editing.nodes(model, ACTIVATION):
+        _lower_marker(node, marks.items[node.attributes["index"].as_int()])
+    for node in editing.nodes(model, "ReduceMean"):
+        _as_pool(node)
+    for node in editing.nodes(model, *_MOVERS):
+        _carry_through(node)
+    for node in editing.nodes(model, "DequantizeLinear"):
+        _copy_into_branches(node)
+
+
+def mark_of(value: ir.Value | None) -> ActivationMark | None:
+    """The site whose grid ``value`` is on, if it comes straight from a DequantizeLinear."""
+    return None if value is None else value.meta.get("mark")
+
+
+def _lower_marker(node: ir.Node, mark: ActivationMark) -> None:
+    add, x = Before(node, mark.name), node.inputs[0]
+    dtype = _container(mark)
+    scale = add.constant("scale", mark.scale, ir.DataType.FLOAT)
+    zero_point = add.constant("zero_point", mark.zero_point, dtype)
+    low, high = _code_limits(mark)
+    saturates = (low, high) == (dtype.min, dtype.max)
+    # A clamp in float, between a kernel and its Q, would send that kernel back to float.
+    on_codes = mark.target.both_sides and dtype == ir.DataType.UINT8
+    if not saturates and not on_codes:
+        x = _clamp_floats(add, x, mark, low, high, dtype)
+    codes = add.node("QuantizeLinear", [x, scale, zero_point])
+    if not saturates and on_codes:
+        ends = [add.constant("low", low, dtype), add.constant("high", high, dtype)]
+        codes = add.node("Clip", [codes, *ends])
+    editing.replace(node.outputs[0], _dequantize(add, [codes, scale, zero_point], mark))
+    add.graph.remove(node, safe=True)
+
+
+def _container(mark: ActivationMark) -> ir.DataType:
+    bits = 16 if mark.grid.qmax - mark.grid.qmin > 255 else 8
+    return ir.DataType[f"{'INT' if mark.grid.symmetric else 'UINT'}{bits}"]
+
+
+def _code_limits(mark: ActivationMark) -> tuple[int, int]:
+    """Rounding is monotonic, so clamping before it is clamping to the codes of the two ends."""
+    ends = np.array(mark.clamp or (-math.inf, math.inf), np.float32)
+    with np.errstate(over="ignore"):
+        codes = np.rint(ends / np.float32(mark.scale)) + mark.zero_point
+    low, high = codes.clip(mark.grid.qmin, mark.grid.qmax)
+    return int(low), int(high)
+
+
+def _clamp_floats(
+    add: Before, x: ir.Value | None, mark: ActivationMark, low: int, high: int, dtype: ir.DataType
+) -> ir.Value:
+    if (low, high) == (mark.zero_point, dtype.max):
+        return add.node("Relu", [x])
+    ends = [(code - mark.zero_point) * mark.scale for code in (low, high)]
+    return add.node("Clip", [x, *(add.constant("end", end, ir.DataType.FLOAT) for end in ends)])
+
+
+def _dequantize(add: Before, inputs: list[ir.Value | None], mark: ActivationMark) -> ir.Value:
+    value = add.node("DequantizeLinear", inputs)
+    value.meta["mark"] = mark
+    return value
+
+
+def _as_pool(node: ir.Node) -> None:
+    """Adaptive pooling arrives as ReduceMean, which has no integer kernel."""
+    x, axes = node.inputs[0], editing.constant(editing.operand(node, 1))
+    mark, readers = mark_of(x), node.outputs[0].consumers()
+    if x is None or x.shape is None or len(x.shape) != 4 or axes is None or mark is None:
+        return
+    if sorted(axes % 4) != [2, 3] or not node.attributes.get_int("keepdims", 1):
+        return
+    scales = [editing.constant(n.inputs[1]) for n in readers if n.op_type == "QuantizeLinear"]
+    # ONNX Runtime's kernel refuses scales that are further apart.
+    if all(scale is not None and 2**-8 < mark.scale / scale < 2**8 for scale in scales):
+        node.op_type = "GlobalAveragePool"
+        node.resize_inputs(1)
+        node.attributes.clear()
+
+
+def _carry_through(node: ir.Node) -> None:
+    """Values stay on their grid when they are only moved, but a runtime has to be told so."""
+    source = editing.made_by(node.inputs[0], "DequantizeLinear")
+    mark = mark_of(node.inputs[0])
+    if source is None or mark is None or not _only_moves(node):
+        return
+    for output in node.outputs if node.op_type == "Split" else node.outputs[:1]:
+        if not _reaches_kernel(output):
+            continue
+        uses = list(output.uses())
+        assert node.graph is not None
+        anchor = ir.node("Identity", [])
+        node.graph.insert_after(node, anchor)
+        add = Before(anchor, f"{mark.name}/{node.name}")
+        codes = add.node("QuantizeLinear", [output, *source.inputs[1:]])
+        moved = _dequantize(add, [codes, *source.inputs[1:]], mark)
+        moved.type, moved.shape = output.type, output.shape
+        node.graph.remove(anchor)
+        for reader, position in uses:
+            reader.replace_input_with(position, moved)
+
+
+def _only_moves(node: ir.Node) -> bool:
+    if node.op_type == "Pad" and (fill := editing.operand(node, 2)) is not None:
+        value = editing.constant(fill)
+        return value is not None and not value.any()
+    if node.op_type == "Resize":
+        return node.attributes.get_string("mode", "nearest") == "nearest"
+    return node.op_type in _MOVERS
+
+
+def _reaches_kernel(value: ir.Value) -> bool:
+    return any(
+        node.op_type in _KERNELS or (_only_moves(node) and any(map(_reaches_kernel, node.outputs)))
+        for node in value.consumers()
+    )
+
+
+def _copy_into_branches(node: ir.Node) -> None:
+    """A runtime fuses only within one graph."""
+    for reader, position in list(node.outputs[0].uses()):
+        if reader.graph is not node.graph:
+            mark = node.outputs[0].meta["mark"]
+            copied = _dequantize(Before(reader, mark.name), list(node.inputs), mark)
+            reader.replace_input_with(position, copied)
+
+
+def hide_grid(reader: ir.Node) -> None:
+    """Dequantize the first input of ``reader`` with plain arithmetic, if it has a DQ."""
+    source = editing.made_by(reader.inputs[0], "DequantizeLinear")
+    mark = mark_of(reader.inputs[0])
+    if source is None or mark is None:
+        return
+    add = Before(reader, mark.name)
+    x = add.node("Cast", source.inputs[:1], to=ir.DataType.FLOAT)
+    if mark.zero_point:
+        x = add.node("Sub", [x, add.constant("offset", mark.zero_point, ir.DataType.FLOAT)])
+    reader.replace_input_with(0, add.node("Mul", [x, source.inputs[1]]))

@@ -1,0 +1,105 @@
+"""Which axes of the inputs may vary, and what they are called."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qatsync.exporters.call import Call
+from qatsync.exporters.onnx import editing
+
+_MOST_TRIES = 64
+
+
+class Axis(NamedTuple):
+    input: int
+    dim: int
+
+    def size(self, inputs: Sequence[Tensor]) -> int:
+        return inputs[self.input].shape[self.dim]
+
+
+def by_default(example: Sequence[Tensor]) -> dict[Axis, str | None]:
+    """All but those of an image. Tracing finds out which of them hold features."""
+    return {
+        Axis(position, dim): None
+        for position, x in enumerate(example)
+        for dim in range(1 if x.dim() > 3 and x.is_floating_point() else x.dim())
+    }
+
+
+def as_asked(asked: Any, names: list[str], example: Sequence[Tensor]) -> dict[Axis, str | None]:
+    if not isinstance(asked, Mapping):
+        raise TypeError(f"dynamic_axes must be a dict such as {{{names[0]!r}: [0]}}, not {asked!r}")
+    axes: dict[Axis, str | None] = {}
+    for name, dims in asked.items():
+        if name not in names:
+            raise ValueError(f"dynamic_axes names {name!r}, but the inputs are {', '.join(names)}")
+        if not isinstance(dims, Collection):
+            raise TypeError(f"dynamic_axes[{name!r}] must be a list or a dict, not {dims!r}")
+        rank = example[names.index(name)].dim()
+        for dim in dims:
+            if not isinstance(dim, int) or not -rank <= dim < rank:
+                raise ValueError(f"dynamic_axes: {name} has {rank} axes, so no axis {dim!r}")
+            label = dims[dim] if isinstance(dims, Mapping) else None
+            axes[Axis(names.index(name), dim % rank)] = label
+    return axes
+
+
+def resized(inputs: Sequence[Tensor], axes: Iterable[Axis], size: int) -> list[Tensor]:
+    """The inputs, cut or repeated along some axes."""
+    result = list(inputs)
+    for position, dim in axes:
+        x = result[position]
+        result[position] = x.index_select(dim, torch.arange(size) % x.shape[dim])
+    return result
+
+
+def grown(call: Call, axes: Iterable[Axis]) -> list[Tensor]:
+    """The example with as few axes of size 1 as the model takes, since tracing fixes those."""
+    single = [axis for axis in axes if axis.size(call.example) == 1]
+    # A size of its own, or an axis that is only broadcast might fit by chance.
+    taken = {size for x in call.example for size in x.shape}
+    size = next(size for size in itertools.count(2) if size not in taken)
+    subsets = (s for n in range(len(single), 0, -1) for s in itertools.combinations(single, n))
+    leading = [tuple(axis for axis in single if axis.dim == 0)] if single else []
+    for subset in [*itertools.islice(subsets, _MOST_TRIES), *leading]:
+        inputs = resized(call.example, subset, size)
+        if call.attempt(inputs) is not None:
+            return inputs
+    return call.example
+
+
+def dynamic(model: ir.Model) -> dict[Axis, str]:
+    return {
+        Axis(position, dim): str(size)
+        for position, value in enumerate(model.graph.inputs)
+        for dim, size in enumerate(value.shape or ())
+        if not isinstance(size, int)
+    }
+
+
+def fix(model: ir.Model, axes: Iterable[Axis], example: Sequence[Tensor]) -> None:
+    """Make a runtime refuse any other size than the example's."""
+    for position, dim in axes:
+        value = model.graph.inputs[position]
+        sizes = list(value.shape or ())
+        sizes[dim] = example[position].shape[dim]
+        value.shape = ir.Shape(sizes)
+
+
+def rename(model: ir.Model, labels: Mapping[Axis, str | None]) -> None:
+    """Replace the tracer's names, such as ``s21``, wherever they occur."""
+    found = dynamic(model)
+    only_batch = all(axis.dim == 0 for axis in found)
+    names = {symbol: label for axis, symbol in found.items() if (label := labels.get(axis))}
+    for (position, dim), symbol in found.items():
+        plain = (
+            "batch" if only_batch and not names else f"{model.graph.inputs[position].name}_{dim}"
+        )
+        names.setdefault(symbol, plain)
+    editing.map_sizes(model, lambda size: re.sub(r"\w+", lambda s: names.get(s[0], s[0]), size))

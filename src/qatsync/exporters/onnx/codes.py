@@ -1,0 +1,65 @@
+"""The integers that a file stores for a layer."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qatsync.formats import reference
+from qatsync.formats.reference import SMALLEST_SCALE
+from qatsync.formats.specs import WeightFormat
+
+# Half of int32, which leaves the other half for the products that are added to it.
+_LARGEST_BIAS = 2**30
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A weight. ``scale`` has its rank, and ``group_size`` repeats it along the input axis."""
+
+    codes: np.ndarray
+    scale: np.ndarray
+    group_size: int | None = None
+
+    @classmethod
+    def of(
+        cls, weight: Tensor, grid: WeightFormat, clip: Tensor | None, factor: Tensor | None = None
+    ) -> Self:
+        """What training computes with. ``factor`` is that of a folded batch norm."""
+        codes, scale = reference.quantize_weight(weight, grid, clip)
+        if grid.group_size is not None:
+            assert grid.axis is not None
+            codes, scale = codes.reshape(weight.shape), scale.squeeze(2 - grid.axis)
+        if factor is not None:
+            factor = factor.view(-1, *[1] * (weight.dim() - 1))
+            scale = scale * factor
+            if not grid.full_range:  # whose lowest code has no opposite
+                codes, scale = codes * factor.sign(), scale.abs().clamp(min=SMALLEST_SCALE)
+        return cls(codes.to(torch.int8).numpy(), scale.numpy(), grid.group_size)
+
+    def transposed(self, order: list[int]) -> Self:
+        return replace(self, codes=self.codes.transpose(order), scale=self.scale.transpose(order))
+
+    def scaled_up(self, gain: int) -> Self:
+        """The same weight in larger codes. ``gain`` is a power of two, so nothing is rounded."""
+        return replace(self, codes=self.codes * np.int8(gain), scale=self.scale / np.float32(gain))
+
+    def with_bias(self, bias: np.ndarray, input_scale: float, axis: int) -> tuple[Self, np.ndarray]:
+        """The bias in steps of ``input_scale * scale``, with weights whose scales allow that.
+
+        Where the bias would overflow, it dwarfs all that the channel's weights can add, so they
+        are rounded to a wider scale. A channel of zeros takes the finest scale that holds its bias.
+        """
+        others = tuple(each for each in range(self.codes.ndim) if each != axis)
+        bias = np.expand_dims(bias.astype(np.float64), others)
+        finest = np.maximum(np.abs(bias) / _LARGEST_BIAS, 2 * SMALLEST_SCALE) / input_scale
+        finest = np.maximum(finest, SMALLEST_SCALE)
+        is_zero = ~self.codes.any(others, keepdims=True)
+        scale = np.where(is_zero, finest, np.maximum(self.scale, finest)).astype(np.float32)
+        codes = self.codes
+        if (scale > self.scale).any():
+            codes = np.rint(codes * np.where(is_zero, 0, self.scale) / scale).astype(np.int8)
+        steps = np.rint(bias / (np.float32(input_scale) * scale)).astype(np.int32)
+        return replace(self, codes=codes, scale=scale), steps.reshape(-1)

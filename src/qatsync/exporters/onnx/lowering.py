@@ -1,0 +1,27 @@
+"""From a traced graph with markers to one that a runtime runs as it was trained."""
+
+import onnx_ir as ir
+
+from qatsync.exporters.onnx import activations, editing, tidy, weights
+from qatsync.exporters.onnx.markers import Marks
+
+
+def lower(model: ir.Model, marks: Marks) -> None:
+    activations.lower(model, marks)
+    weights.lower(model, marks)
+    _prevent_inexact_rewrites(model)
+    tidy.finish(model)
+
+
+def _prevent_inexact_rewrites(model: ir.Model) -> None:
+    """ONNX Runtime changes the arithmetic of two patterns that start with a DQ.
+
+    It rounds the weight and bias of a float layer between a DQ and a Q, and it merges two Q/DQ
+    pairs in a row into one with a scale of its own.
+    """
+    for node in editing.nodes(model, "Conv", "ConvTranspose", "Gemm", "MatMul", "QuantizeLinear"):
+        mark = activations.mark_of(node.inputs[0])
+        if mark is None or not mark.target.both_sides:
+            continue
+        if node.op_type == "QuantizeLinear" or not node.meta.get("on_integers"):
+            activations.hide_grid(node)

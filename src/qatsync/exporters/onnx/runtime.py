@@ -1,0 +1,103 @@
+"""An exported file as a callable."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from qatsync.exporters import trees
+from qatsync.exporters.interface import METADATA_KEY, Interface
+
+_DTYPES = {"float": "float32", "double": "float64"}  # the others have torch's names
+
+
+class Exported:
+    """Takes the model's arguments and returns its outputs. ``session`` is ONNX Runtime's own."""
+
+    def __init__(self, path: Path, providers: Sequence[Any] | None = None) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(f"there is no file at {path}")
+        try:
+            interface = _stored_interface(path)
+            options = session_options(interface.target if interface else "onnxruntime")
+            self.session = onnxruntime.InferenceSession(
+                path, options, providers or ["CPUExecutionProvider"]
+            )
+        except Exception as error:  # these errors have no common class
+            raise ValueError(f"cannot load {path.name}: {error}") from error
+        self._inputs = {each.name: each for each in self.session.get_inputs()}
+        self._interface = interface or self._plain_interface()
+
+    def _plain_interface(self) -> Interface:
+        """For a file that something else wrote."""
+        outputs = tuple(torch.empty(0) for _ in self.session.get_outputs())
+        layout = trees.describe(outputs[0] if len(outputs) == 1 else outputs)
+        return Interface(list(self._inputs), {name: name for name in self._inputs}, {}, layout)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        feed = self._interface.feed(args, kwargs)
+        device = next((v.device for v in feed.values() if isinstance(v, Tensor)), "cpu")
+        outputs = self.run([feed[name] for name in self._inputs])
+        return trees.rebuild(self._interface.output, (each.to(device) for each in outputs))
+
+    def run(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """The file's own outputs for its own inputs, both in the file's order."""
+        feed = {
+            name: _as_array(value, wanted)
+            for (name, wanted), value in zip(self._inputs.items(), inputs, strict=True)
+        }
+        try:
+            outputs = self.session.run(None, feed)
+        except Exception as error:  # these errors have no common class, and name only a node
+            shapes = ", ".join(f"{name} {list(value.shape)}" for name, value in feed.items())
+            raise RuntimeError(f"ONNX Runtime fails on {shapes}: {str(error).strip()}") from error
+        return [torch.from_numpy(output) for output in outputs]
+
+
+def _stored_interface(path: Path) -> Interface | None:
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    stored = {entry.key: entry.value for entry in model.metadata_props}.get(METADATA_KEY)
+    return Interface.from_json(stored) if stored else None
+
+
+def target_of(path: Path) -> str:
+    interface = _stored_interface(path)
+    return interface.target if interface else "onnxruntime"
+
+
+def session_options(target: str) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # errors are raised in any case
+    # By default, the float inputs of a layer with integer weights are rounded to 8 bits.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if target == "onnxruntime-vnni":  # slower kernels on x86 without VNNI, which would saturate
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    if target == "tensorrt":  # its fusions are made for other graphs, and break some of these
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return options
+
+
+def _as_array(value: Any, wanted: onnxruntime.NodeArg) -> np.ndarray:
+    tensor = torch.as_tensor(value).detach()
+    name = wanted.type.removeprefix("tensor(").removesuffix(")")
+    dtype = getattr(torch, _DTYPES.get(name, name))
+    # Integers for floats are most often images that were not normalised.
+    if tensor.is_floating_point() != dtype.is_floating_point or (
+        not dtype.is_floating_point and torch.promote_types(tensor.dtype, dtype) != dtype
+    ):
+        raise TypeError(f"{wanted.name} must be {dtype}, not {tensor.dtype}")
+    if tensor.dim() != len(wanted.shape) or any(
+        isinstance(size, int) and size != given
+        for size, given in zip(wanted.shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(
+            f"{wanted.name} must have shape {wanted.shape}, not {list(tensor.shape)}; "
+            "export's dynamic_axes= says which axes may vary"
+        )
+    return tensor.to("cpu", dtype).contiguous().numpy()

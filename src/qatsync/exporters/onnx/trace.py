@@ -1,0 +1,125 @@
+"""Tracing a call into an ONNX graph with markers."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from qatsync.capture.preserve import untouched
+from qatsync.exporters import guards, sources, trees
+from qatsync.exporters.call import Call, flat
+from qatsync.exporters.onnx import branches, markers, merging, tidy
+from qatsync.exporters.onnx.branches import ControlFlowError, Deciding, Recording
+from qatsync.exporters.onnx.markers import Marking, Marks
+from qatsync.exporters.onnx.recurrent import Sequences
+from qatsync.runtime.state import computing_with, roots
+
+OPSET = 21  # the first with int4, 16-bit activations and groups
+_NO_ONNX_FORM = (
+    ". That op has no ONNX form, so build the model with plain torch ops in its place, before "
+    'prepare. For the experts of a transformers model, that is experts_implementation="batched_mm".'
+)
+
+
+class Trace(NamedTuple):
+    model: ir.Model
+    marks: Marks
+    beyond: set[guards.Probe]  # sizes next to those for which the trace is known to hold
+
+
+def trace(call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]]) -> Trace:
+    """``axes`` of each input are left dynamic, unless the model needs them to have one size."""
+    tracer = _Tracer(call, inputs, axes)
+    with _quiet():
+        with Recording() as recording:
+            call.run(inputs)
+        try:
+            paths = branches.explore(tracer.follow, recording.habits)
+        except ControlFlowError:
+            raise
+        except Exception as error:
+            raise _explained(error) from error
+    return Trace(merging.merge(paths), tracer.marks, tracer.beyond)
+
+
+class _Tracer:
+    def __init__(self, call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]]) -> None:
+        self.call, self.inputs, self.axes = call, inputs, axes
+        self.marks = Marks()
+        self.beyond: set[guards.Probe] = set()
+
+    def follow(self, deciding: Deciding) -> ir.Model:
+        program = self._program(deciding)
+        self.beyond.update(guards.unproven_sizes(program))
+        onnx = torch.onnx.export(
+            program,
+            dynamo=True,
+            opset_version=OPSET,
+            optimize=False,
+            verbose=False,
+            custom_translation_table=markers.TRANSLATIONS,
+        )
+        assert onnx is not None
+        tidy.simplify(onnx.model)
+        return onnx.model
+
+    def _program(self, deciding: Deciding) -> torch.export.ExportedProgram:
+        model = self.call.model
+        shapes = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in self.axes]
+        with ExitStack() as stack:
+            stack.enter_context(untouched(model))
+            for root in roots(model):
+                if root._qatsync.quantizer is not None:
+                    stack.enter_context(computing_with(root, Marking(root, self.marks)))
+            for module in model.modules():
+                if isinstance(module, nn.RNNBase):  # its check would fix the batch size
+                    vars(module)["check_forward_args"] = lambda *_: None
+            inputs = [tensor.clone() for tensor in self.inputs]
+            return torch.export.export(
+                _Flat(self.call, deciding), (inputs,), dynamic_shapes=(shapes,), strict=False
+            )
+
+
+class _Flat(nn.Module):
+    def __init__(self, call: Call, deciding: Deciding) -> None:
+        super().__init__()
+        self.model, self.call, self.deciding = call.model, call, deciding
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        with Sequences(), self.deciding:
+            output = self.call.structured(inputs)
+        if self.deciding.lines and trees.describe(output) != self.call.layout:
+            problem = "its branches return different structures"
+            raise ControlFlowError(self.deciding.lines[-1], problem)
+        return [*flat(output), *self.deciding.conditions]
+
+
+def _explained(error: BaseException) -> ValueError:
+    line = sources.failing_line(error)
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return ControlFlowError(line, "what Python does there depends on the values in a tensor")
+    while error.__cause__ is not None:
+        error = error.__cause__
+    reason = str(error).strip().partition("\n")[0]
+    if reason.startswith("No ONNX function found"):
+        reason += _NO_ONNX_FORM
+    return ValueError(f"cannot export {line or 'the model'}: {type(error).__name__}: {reason}")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch logs pages about a failed trace, and prints the part of the graph that it has."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,98 @@
+"""Checking a written file against the model."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qatsync.exporters.call import Call
+from qatsync.exporters.onnx.runtime import Exported
+from qatsync.formats.reference import Clamp
+from qatsync.planning.plan import ActivationSite
+from qatsync.runtime.frame import Frame
+from qatsync.runtime.quantizer import Quantizer
+from qatsync.runtime.state import computing_with, roots
+
+_FLOAT_NOISE = 1e-3
+_MARGIN = 3
+_MOST_JITTERS = 8
+
+
+class Fault(NamedTuple):
+    text: str  # goes on from "the file"
+    silent: bool  # the runtime raises no error
+
+
+def compare(
+    file: Exported, call: Call, inputs: Sequence[Tensor], expected: Sequence[Tensor]
+) -> Fault | None:
+    """How the file differs from the model, if by more than rounding explains.
+
+    A kernel may round a value that is near a tie the other way, and some networks amplify that a
+    thousandfold. So the yardstick is how far the model itself moves when its ties are disturbed.
+    """
+    try:
+        actual = file.run(inputs)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return Fault(f"does not run: {error}", silent=False)
+    errors = [_distance(a, e) for a, e in zip(actual, expected, strict=True)]
+    unexplained = {place for place, error in enumerate(errors) if error > _FLOAT_NOISE}
+    for seed in range(_MOST_JITTERS):
+        if not unexplained:
+            break
+        for place, (a, e) in enumerate(zip(_jittered(call, inputs, seed), expected, strict=False)):
+            if errors[place] <= _MARGIN * _distance(a, e):
+                unexplained.discard(place)
+    if not unexplained:
+        return None
+    place = max(unexplained, key=errors.__getitem__)
+    name = file.session.get_outputs()[place].name
+    by = "in shape or in what is finite" if math.isinf(errors[place]) else f"by {errors[place]:.1%}"
+    return Fault(f"disagrees with the model: {name} differs {by}", silent=True)
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """The relative error, or for integers the share that differs."""
+    # What a model's squeeze() does to a batch of one is not worth a warning.
+    actual, expected = actual.squeeze(), expected.squeeze()
+    if actual.shape != expected.shape:
+        return math.inf
+    if not expected.is_floating_point():
+        return (actual != expected).sum().item() / max(expected.numel(), 1)
+    finite = expected.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return math.inf
+    error, size = (x.where(finite, 0).double().norm().item() for x in (actual - expected, expected))
+    return error / max(size, 1e-30)
+
+
+class _Jitter(Quantizer):
+    """Moves each value by up to a quarter of an 8-bit step before it is rounded."""
+
+    def __init__(self, seed: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def activation(
+        self,
+        frame: Frame,
+        site: ActivationSite,
+        x: Tensor,
+        clamp: Clamp | None = None,
+        in_place: bool = False,
+    ) -> Tensor:
+        low, high = x.aminmax() if site.grid.dynamic_dims else frame.root.qatsync_ranges[site.row]
+        step = (high - low) / max(site.grid.qmax - site.grid.qmin, 255)
+        noise = torch.empty_like(x).uniform_(-0.25, 0.25, generator=self.generator).mul_(step)
+        moved = x.add_(noise) if in_place else noise.add_(x)
+        return super().activation(frame, site, moved, clamp, in_place)
+
+
+def _jittered(call: Call, inputs: Sequence[Tensor], seed: int) -> list[Tensor]:
+    with ExitStack() as stack:
+        for root in roots(call.model):
+            if root._qatsync.quantizer is not None:
+                stack.enter_context(computing_with(root, _Jitter(seed)))
+        return call.attempt(inputs) or []

@@ -1,0 +1,232 @@
+"""Lowering weight markers to integer initializers, in the form that their layer's kernel takes."""
+
+import hashlib
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qatsync.exporters.onnx import activations, editing
+from qatsync.exporters.onnx.codes import Codes
+from qatsync.exporters.onnx.editing import Before
+from qatsync.exporters.onnx.markers import WEIGHT, ActivationMark, Marks, WeightMark
+from qatsync.formats import reference
+from qatsync.runtime.bias import SAFE_WEIGHT, gain_of
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def lower(model: ir.Model, marks: Marks) -> None:
+    store = _Store()
+    for node in editing.nodes(model, WEIGHT):
+        mark = marks.items[node.attributes["index"].as_int()]
+        _Weight(mark, store).feed(node.outputs[0], _codes(node, mark))
+
+
+def _codes(node: ir.Node, mark: WeightMark) -> Codes:
+    """The codes of a marker. If it folds a batch norm, this also puts in the bias."""
+    weight, *rest = (_tensor(value, mark) for value in node.inputs)
+    assert weight is not None
+    clip = None if mark.clip is None else torch.tensor(mark.clip)
+    if mark.eps is None:
+        return Codes.of(weight, mark.grid, clip)
+    bias, mean, var, gamma, beta = [*rest, None, None][:5]
+    assert mean is not None
+    assert var is not None
+    factor, shift = reference.fold(bias, reference.Norm(mean, var, gamma, beta, mark.eps))
+    if not (factor.isfinite().all() and shift.isfinite().all()):
+        raise ValueError(f"the batch norm after {mark.name} divides by zero or is not finite")
+    editing.replace(node.outputs[1], Before(node, mark.name).constant("bias", shift.numpy()))
+    return Codes.of(weight, mark.grid, clip, factor)
+
+
+def _tensor(value: ir.Value | None, mark: WeightMark) -> Tensor | None:
+    if value is None:
+        return None
+    if (array := editing.constant(value)) is None:
+        raise ValueError(
+            f"the weight of {mark.name} depends on the input or its size, so it cannot be stored "
+            "as integers. Fix that size with dynamic_axes=, or keep the module in float with "
+            "Recipe(overrides=...)."
+        )
+    tensor = torch.from_numpy(array.astype(np.float32))
+    if not tensor.isfinite().all():
+        raise ValueError(f"the weight or batch norm of {mark.name} is not finite")
+    return tensor
+
+
+class _Store:
+    """Keeps equal codes once, in each graph: ONNX Runtime cannot pack those of an outer one."""
+
+    def __init__(self) -> None:
+        self._values: dict[object, ir.Value] = {}
+
+    def put(self, add: Before, codes: np.ndarray, dtype: ir.DataType) -> ir.Value:
+        key = add.graph, dtype, codes.shape, hashlib.sha256(codes.tobytes()).digest()
+        if key not in self._values:
+            self._values[key] = add.constant("weight_codes", codes, dtype)
+        return self._values[key]
+
+
+class _Weight:
+    """Gives each reader of one weight a DequantizeLinear of its own, over shared codes."""
+
+    def __init__(self, mark: WeightMark, store: _Store) -> None:
+        self.mark, self.store = mark, store
+        self.dtype = ir.DataType.INT4 if mark.grid.bits <= 4 else ir.DataType.INT8
+
+    def feed(self, value: ir.Value, weight: Codes) -> None:
+        for reader, position in list(value.uses()):
+            add = Before(reader, self.mark.name)
+            if reader.op_type == "Transpose" and (order := reader.attributes.get_ints("perm")):
+                self.feed(reader.outputs[0], weight.transposed(list(order)))
+            elif reader.op_type in _LAYERS and position == 1:
+                self._feed_layer(add, reader, weight)
+            else:
+                reader.replace_input_with(position, self._expanded(add, weight))
+
+    def _feed_layer(self, add: Before, layer: ir.Node, weight: Codes) -> None:
+        layer.name = self.mark.name
+        source, axis = activations.mark_of(layer.inputs[0]), _output_axis(layer)
+        is_product = layer.op_type in ("Gemm", "MatMul")
+        if not self.mark.target.both_sides:
+            value = self._dequantized(add, self._stored(add, weight), weight, axis)
+        elif source is not None and _has_integer_kernel(layer, source, weight):
+            value = self._for_integer_kernel(add, layer, weight, source.scale)
+        elif source is not None and source.grid.qmax != 255 and is_product:
+            value = self._expanded(add, weight)  # MatMulNBits would round its input again
+        else:
+            if layer.op_type == "Gemm" and _as_matmul(layer) and axis == 0:
+                weight, axis = weight.transposed([1, 0]), 1
+            value = self._dequantized(add, self._stored(add, weight), weight, axis)
+        layer.replace_input_with(1, value)
+
+    def _for_integer_kernel(
+        self, add: Before, layer: ir.Node, weight: Codes, input_scale: float
+    ) -> ir.Value:
+        """The kernel takes int8, and a bias in steps that get finer as the codes get larger."""
+        layer.meta["on_integers"] = True
+        if layer.op_type == "MatMul":
+            _settle_added_bias(layer, weight.codes.shape[1])
+        axis, gain = _output_axis(layer), 1
+        if editing.operand(layer, 2) is not None:
+            gain = gain_of(self.mark.grid)
+            weight = self._put_bias(add, layer, weight.scaled_up(gain), input_scale, axis)
+        if self.mark.grid.qmax > SAFE_WEIGHT:
+            # The session option against saturation fails on codes that two layers share.
+            codes = add.constant("weight_codes", weight.codes)
+        elif self.dtype == ir.DataType.INT8 or (weight.codes % gain).any():
+            codes = self.store.put(add, weight.codes, ir.DataType.INT8)
+        else:  # a runtime unpacks these once, on loading
+            codes = self.store.put(add, weight.codes // gain, self.dtype)
+            if gain > 1:
+                codes = add.node("Cast", [codes], to=ir.DataType.FLOAT)
+                codes = add.node("Mul", [codes, add.constant("gain", gain, ir.DataType.FLOAT)])
+            codes = add.node("Cast", [codes], to=ir.DataType.INT8)
+            codes.dtype = ir.DataType.INT8
+        return self._dequantized(add, codes, weight, axis)
+
+    def _put_bias(
+        self, add: Before, layer: ir.Node, weight: Codes, input_scale: float, axis: int
+    ) -> Codes:
+        bias, channels = editing.constant(layer.inputs[2]), weight.codes.shape[axis]
+        if bias is None or bias.shape != (channels,) or not np.isfinite(bias).all():
+            _add_bias_after(layer)
+            return weight
+        weight, steps = weight.with_bias(bias, input_scale, axis)
+        inputs = [
+            add.constant("bias_codes", steps),
+            add.constant("bias_scale", np.float32(input_scale) * weight.scale.reshape(-1)),
+        ]
+        layer.replace_input_with(2, add.node("DequantizeLinear", inputs, axis=0))
+        return weight
+
+    def _dequantized(self, add: Before, codes: ir.Value, weight: Codes, axis: int) -> ir.Value:
+        if weight.group_size is not None:
+            inputs = [codes, add.constant("weight_scale", weight.scale)]
+            return add.node("DequantizeLinear", inputs, axis=1 - axis, block_size=weight.group_size)
+        scale = weight.scale.reshape(-1 if weight.scale.size > 1 else ())
+        # ONNX Runtime needs the zero point spelled out, and one for each weight.
+        zero_point = add.constant("weight_zero_point", np.zeros(scale.shape, np.int8), codes.dtype)
+        inputs = [codes, add.constant("weight_scale", scale), zero_point]
+        return add.node("DequantizeLinear", inputs, axis=axis)
+
+    def _expanded(self, add: Before, weight: Codes) -> ir.Value:
+        """For a float kernel such as LSTM. A runtime does this once on loading, unlike a DQ."""
+        codes = self._stored(add, weight)
+        scale = add.constant("weight_scale", weight.scale)
+        if weight.group_size is not None:
+            axis = int(weight.scale.shape[0] == weight.codes.shape[0])
+            groups = np.arange(weight.codes.shape[axis]) // weight.group_size
+            scale = add.node("Gather", [scale, add.constant("groups", groups)], axis=axis)
+        return add.node("Mul", [add.node("Cast", [codes], to=ir.DataType.FLOAT), scale])
+
+    def _stored(self, add: Before, weight: Codes) -> ir.Value:
+        return self.store.put(add, weight.codes, self.dtype)
+
+
+def _has_integer_kernel(layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:
+    is_plain = weight.group_size is None and layer.op_type != "ConvTranspose"
+    return is_plain and source.grid.qmax == 255
+
+
+def _settle_added_bias(matmul: ir.Node, channels: int) -> None:
+    """ONNX Runtime joins a MatMul and an Add into a Gemm, if it has two axes or fixed sizes.
+
+    That Gemm then runs in float, or with a bias that may have overflowed. So the first kind is
+    joined here, and the second gets a bias in a shape that is left alone.
+    """
+    product, readers = matmul.outputs[0], matmul.outputs[0].consumers()
+    if len(readers) != 1 or readers[0].op_type != "Add" or product.is_graph_output():
+        return
+    total = readers[0]
+    position = 1 - total.inputs.index(product)
+    bias = editing.constant(total.inputs[position])
+    if bias is None or product.shape is None or bias.shape not in ((channels,), (1, channels)):
+        return
+    if len(product.shape) == 2:
+        matmul.op_type = "Gemm"
+        matmul.resize_inputs(3)
+        matmul.replace_input_with(
+            2, Before(matmul, f"{matmul.name}").constant("bias", bias.ravel())
+        )
+        editing.replace(total.outputs[0], product)
+    elif len(product.shape) > 2 and product.shape.is_static():
+        padded = Before(total, f"{matmul.name}").constant("bias", bias.reshape(1, 1, -1))
+        total.replace_input_with(position, padded)
+
+
+def _as_matmul(gemm: ir.Node) -> bool:
+    """Only a MatMul becomes MatMulNBits. The caller has to undo ``transB``."""
+    attributes = gemm.attributes
+    factors = attributes.get_float("alpha", 1.0), attributes.get_float("beta", 1.0)
+    if attributes.get_int("transA", 0) or factors != (1, 1):
+        return False
+    if editing.operand(gemm, 2) is not None:
+        _add_bias_after(gemm)
+    gemm.resize_inputs(2)
+    gemm.op_type = "MatMul"
+    attributes.clear()
+    return True
+
+
+def _output_axis(layer: ir.Node) -> int:
+    transposed = layer.op_type == "Gemm" and layer.attributes.get_int("transB") == 1
+    return 0 if layer.op_type == "Conv" or transposed else 1
+
+
+def _add_bias_after(layer: ir.Node) -> None:
+    """For a bias that has no int32 form, such as one that is computed from the input."""
+    assert layer.graph is not None
+    product, bias = layer.outputs[0], layer.inputs[2]
+    layer.resize_inputs(2)
+    total = ir.node("Add", [None, bias])
+    layer.graph.insert_after(layer, total)
+    editing.replace(product, total.outputs[0])
+    total.replace_input_with(0, product)
+    if layer.op_type == "Conv":
+        add = Before(total, f"{layer.name}/bias")
+        assert product.shape is not None
+        axes = add.constant("axes", np.arange(1, len(product.shape) - 1))
+        total.replace_input_with(1, add.node("Unsqueeze", [bias, axes]))

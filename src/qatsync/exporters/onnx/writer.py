@@ -1,0 +1,157 @@
+"""The steps of an export, in order."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatsync.data_parallel.wrappers import unwrap
+from qatsync.exporters.call import Call
+from qatsync.exporters.interface import METADATA_KEY
+from qatsync.exporters.onnx import axes, lowering, saving, sizes, tidy, verify
+from qatsync.exporters.onnx.axes import Axis
+from qatsync.exporters.onnx.branches import ControlFlowError
+from qatsync.exporters.onnx.runtime import Exported
+from qatsync.exporters.onnx.trace import Trace, trace
+from qatsync.exporters.snapshot import snapshot
+from qatsync.runtime.state import roots
+
+_MENDING = (
+    "\nThe model runs at that size, so it probably has an `if` on a shape, of which the file has "
+    "only the example's side. Run that code always, or keep to sizes that the file takes."
+)
+
+
+def write(
+    model: nn.Module,
+    example: Any,
+    path: Path,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    dynamic_axes: Any,
+) -> list[str]:
+    """Export, and return what the user should be warned of."""
+    roots(model)
+    with (
+        saving.draft_of(path) as draft,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
+        call = Call(snapshot(unwrap(model)), example)
+        writer = _Writer(call, draft, input_names, output_names)
+        if dynamic_axes is None:
+            notes = writer.write_any_axes()
+        else:
+            notes = writer.write_axes(axes.as_asked(dynamic_axes, writer.inputs, call.example))
+        return [*call.left_out(), *notes]
+
+
+class _Writer:
+    def __init__(
+        self, call: Call, path: Path, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+    ) -> None:
+        self.call, self.path = call, path
+        self.inputs = _names("input", inputs, call.paths)
+        own = [f"output.{name}" if name in self.inputs else name for name in call.output_paths()]
+        self.outputs = _names("output", outputs, own)
+        if both := set(self.inputs) & set(self.outputs):
+            raise ValueError(f"{', '.join(sorted(both))} cannot name both an input and an output")
+
+    def write_any_axes(self) -> list[str]:
+        """Where dynamic axes are the trouble, a file with fixed sizes is better than none."""
+        wanted = axes.by_default(self.call.example)
+        inputs = axes.grown(self.call, wanted)
+        grown = [axis for axis in wanted if axis.size(inputs) != axis.size(self.call.example)]
+        try:
+            traced, file = self._draft(inputs, wanted, required=grown)
+            fault = verify.compare(file, self.call, self.call.example, self.call.expected)
+            if fault is None or (fault.silent and not grown):
+                return self._finish(traced, file, fault, wanted, required=False)
+            reason = f"it {fault.text}"
+        except ControlFlowError:
+            raise
+        except ValueError as error:
+            reason = str(error)
+        notes = self.write_axes({})
+        return [f"the file takes only the example's shapes. With dynamic axes, {reason}", *notes]
+
+    def write_axes(self, wanted: dict[Axis, str | None]) -> list[str]:
+        traced, file = self._draft(axes.grown(self.call, wanted), wanted, wanted)
+        fault = verify.compare(file, self.call, self.call.example, self.call.expected)
+        if fault is not None and not fault.silent:
+            raise ValueError(f"on the example, the file {fault.text}")
+        return self._finish(traced, file, fault, wanted, required=True)
+
+    def _draft(
+        self, inputs: list[Tensor], wanted: Collection[Axis], required: Collection[Axis]
+    ) -> tuple[Trace, Exported]:
+        dims = [[dim for own, dim in wanted if own == place] for place in range(len(inputs))]
+        traced = trace(self.call, inputs, dims)
+        model, marks = traced.model, traced.marks
+        if fixed := [axis for axis in required if axis not in axes.dynamic(model)]:
+            raise ValueError(
+                f"{self._describe(fixed)} cannot be dynamic: the model needs one size there, or "
+                "turns the size into a Python int, as len(x) does and x.shape[0] does not"
+            )
+        lowering.lower(model, marks)
+        tidy.name_ends(model, [*self.inputs, *self.outputs])
+        model.producer_name, model.producer_version = "qatsync", None
+        interface = self.call.interface(self.inputs, marks.target())
+        model.metadata_props[METADATA_KEY] = interface.to_json()
+        saving.save(model, self.path)
+        return traced, Exported(self.path)
+
+    def _finish(
+        self,
+        traced: Trace,
+        file: Exported,
+        fault: verify.Fault | None,
+        wanted: dict[Axis, str | None],
+        required: bool,
+    ) -> list[str]:
+        notes = traced.marks.notes()
+        if wanted and not axes.dynamic(traced.model):
+            notes.append(
+                "the file takes only the example's shapes: the model needs these, or turns them "
+                "into Python ints, as len(x) does and x.shape[0] does not"
+            )
+        if fault is None:
+            notes += self._check_other_sizes(traced, file, required)
+        else:
+            notes.append(f"on the example, the file {fault.text}")
+        axes.rename(traced.model, wanted)
+        saving.save(traced.model, self.path)
+        return notes
+
+    def _check_other_sizes(self, traced: Trace, file: Exported, required: bool) -> list[str]:
+        notes, dynamic = [], axes.dynamic(traced.model)
+        for (group, size), fault in sizes.faults(file, self.call, dynamic, traced.beyond):
+            note = f"when {self._describe(group)} has size {size}, the file {fault.text}"
+            if fault.silent and required:
+                raise ValueError(f"{note}. The model must take another path at that size.")
+            if fault.silent:
+                axes.fix(traced.model, group, self.call.example)
+                note += ". So the file takes only the example's size there."
+            else:
+                note += _MENDING
+            notes.append(note)
+        return notes
+
+    def _describe(self, group: Sequence[Axis]) -> str:
+        return " and ".join(f"axis {dim} of {self.inputs[place]}" for place, dim in group)
+
+
+def _names(kind: str, given: Sequence[str] | None, own: list[str]) -> list[str]:
+    if given is None:
+        return own
+    if isinstance(given, str) or not all(isinstance(name, str) and name for name in given):
+        raise TypeError(f"{kind}_names must be a list of names, not {given!r}")
+    if len(given) != len(own) or len(set(given)) != len(own):
+        raise ValueError(
+            f"{kind}_names needs {len(own)} different names, for {', '.join(own)}; got {given!r}"
+        )
+    return list(given)

@@ -1,0 +1,1 @@
+"""Number formats, recipes and the reference arithmetic."""

@@ -1,0 +1,93 @@
+"""Which formats a model is trained for."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from qatsync.formats.specs import Activations, Weights
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to quantize a model.
+
+    Args:
+        weights: The format of weights.
+        activations: The format of activations, or ``None`` to leave them in float.
+        momentum: How far a range moves towards what one optimizer step saw.
+        overrides: Maps a glob over module names to a recipe, whose formats then apply to those
+            modules and everything in them, or to ``None``, which keeps them in float. Where
+            several globs match, the last wins.
+        first_and_last: A recipe for the first and last layers, which suffer most from few bits:
+            those that read no other layer, and those that no other layer reads. A model may
+            have several stems and heads. Overrides come before it.
+    """
+
+    weights: Weights = field(default_factory=Weights)
+    activations: Activations | None = field(default_factory=Activations)
+    momentum: float = 0.01
+    overrides: Mapping[str, "Recipe | None"] = field(default_factory=dict, hash=False)
+    first_and_last: "Recipe | None" = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, Weights):
+            raise TypeError(f"weights must be a qatsync.Weights, not {self.weights!r}")
+        if not isinstance(self.activations, Activations | None):
+            raise TypeError(
+                f"activations must be a qatsync.Activations or None, not {self.activations!r}"
+            )
+        if not 0 <= self.momentum <= 1:
+            raise ValueError(f"momentum must be between 0 and 1, not {self.momentum}")
+        overrides = {glob: _override(glob, value) for glob, value in self.overrides.items()}
+        object.__setattr__(self, "overrides", overrides)
+        object.__setattr__(self, "first_and_last", _override("first_and_last", self.first_and_last))
+
+
+def _override(glob: str, value: "Recipe | str | None") -> Recipe | None:
+    if value is None:
+        return None
+    recipe = get_recipe(value)
+    if recipe.overrides:
+        raise ValueError(f"the override for {glob!r} has overrides of its own; list them beside it")
+    return recipe
+
+
+def get_recipe(recipe: Recipe | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        raise ValueError(
+            f"unknown recipe {recipe!r}; pass a qatsync.Recipe or one of: {', '.join(RECIPES)}"
+        )
+    return RECIPES[recipe]
+
+
+RECIPES = {
+    "int8": Recipe(),
+    "w4a8": Recipe(Weights(4, learned=True)),
+    "w4a4": Recipe(Weights(4, learned=True), Activations(4, learned=True), first_and_last=Recipe()),
+    # Not learned: in groups there is little to gain by clipping, and a language model loses by it.
+    "int4-weight-only": Recipe(Weights(4, "group"), None),
+}
+
+
+def recipe_for(recipe: Recipe, module_name: str, first_or_last: bool) -> Recipe | None:
+    """The recipe that holds for an op in a module, or ``None`` if it stays in float."""
+    for glob, override in reversed(list(recipe.overrides.items())):
+        if _covers(glob, module_name):
+            return override
+    return (recipe.first_and_last if first_or_last else None) or recipe
+
+
+def check_overrides(recipe: Recipe, module_names: Iterable[str]) -> None:
+    """Refuse a glob that matches nothing, since a typo would otherwise pass in silence."""
+    names = list(module_names)
+    for glob in recipe.overrides:
+        if not any(_covers(glob, name) for name in names):
+            raise ValueError(
+                f"the override {glob!r} matches no module; model.named_modules() lists their names"
+            )
+
+
+def _covers(glob: str, module_name: str) -> bool:
+    return fnmatchcase(module_name, glob) or fnmatchcase(module_name, f"{glob}.*")

@@ -1,1 +1,0 @@
-"""Finding where a model is quantized, and applying that while it runs."""

@@ -1,1 +1,0 @@
-"""Running one model on several workers. Nothing here knows about quantization."""

@@ -1,5 +1,0 @@
-"""One process, one replica per device, and the result of the unwrapped model."""
-
-from qatsync.parallel.data_parallel.wrapper import DataParallel
-
-__all__ = ["DataParallel"]

@@ -1,0 +1,1 @@
+"""Deciding what is quantized, from a graph, a recipe and a target."""

@@ -1,1 +1,0 @@
-"""Formats, recipes, targets, range state and the reference arithmetic."""

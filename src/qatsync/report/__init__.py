@@ -1,5 +1,0 @@
-"""Where a model's quantization error comes from."""
-
-from qatsync.report.measure import report
-
-__all__ = ["report"]

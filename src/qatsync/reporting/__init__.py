@@ -1,0 +1,5 @@
+"""Where a model's quantization error comes from."""
+
+from qatsync.reporting.measure import report
+
+__all__ = ["report"]

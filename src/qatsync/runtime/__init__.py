@@ -1,0 +1,1 @@
+"""What runs during a prepared model's forward, and the state that it uses."""

@@ -1,0 +1,1 @@
+"""Preparing a model, and what happens around its training steps."""

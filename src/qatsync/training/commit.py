@@ -1,0 +1,218 @@
+"""Committing a step's observations, by hand or after every optimizer step."""
+
+import functools
+import itertools
+import math
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from qatsync.distributed import batch_norm, messages, relay
+from qatsync.formats import learned, ranges
+from qatsync.runtime import state_dict
+from qatsync.runtime.notices import warn_once
+from qatsync.runtime.state import Root, follow_ranges, roots
+from qatsync.training import agreement, ddp
+
+# In order of creation, so that all workers commit their models in the same order.
+_watched: weakref.WeakValueDictionary[int, Root] = weakref.WeakValueDictionary()
+_serial = itertools.count()
+_steps_without_deltas: weakref.WeakKeyDictionary[Root, float] = weakref.WeakKeyDictionary()
+_PATIENCE = 10
+
+
+def update_ranges(model: nn.Module) -> None:
+    """Commit what all workers saw since the last commit. Every worker must call it.
+
+    It runs by itself after the step of any ``torch.optim`` optimizer that holds the model's
+    parameters, so only loops that change the weights some other way need it.
+    """
+    for root in roots(model):
+        _commit(root)
+        # The forwards may have run in training mode, before a switch to eval mode.
+        if root._qatsync_provisional and not _is_training(root):
+            root._qatsync_provisional = not root.qatsync_updates.any()
+
+
+def discard_observations(model: nn.Module) -> None:
+    """Forget what this worker's forwards saw since the last commit, as for a skipped step.
+
+    ``zero_grad`` does not do this, so an outlier batch would count towards the next step's ranges.
+    It sends no message and waits for no device, and straight after a step it does nothing.
+    """
+    for root in roots(model):
+        if "_qatsync_seen" in vars(root):
+            raise RuntimeError(
+                "calibration cannot forget a batch: choose the batches before calling the model, "
+                'or leave outliers out with calibrate(model, "percentile")'
+            )
+        root._qatsync_pending.fill_(ranges.NOTHING)
+
+
+@torch.no_grad()
+def _commit(root: Root, overflowed: Tensor | None = None) -> None:
+    state = root._qatsync
+    join = relay.current(state.workers)
+    # Inside Join, ZeroRedundancyOptimizer goes on stepping on a worker that has run out of data.
+    if state.frozen_ranges or (join is not None and join.standing_by):
+        _drop_deltas(root)
+        return
+    follow_ranges(root)
+    pending, deltas = _from_all_workers(root)
+    if state.quantizer is None:  # only the optimizer's momentum has moved them
+        _drop_deltas(root)
+    elif deltas is not None:
+        _take_deltas(root, deltas)
+    if not state.plan.sites:
+        return
+    new, seen = ranges.spans(pending, root._qatsync_limits)
+    if overflowed is not None:
+        seen &= overflowed.to(seen.device) == 0
+    ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
+    root._qatsync_pending.masked_fill_(seen[:, None], ranges.NOTHING)
+    if root._qatsync_provisional and state.quantizer is not None and _is_training(root):
+        root._qatsync_provisional = False
+
+
+def _from_all_workers(root: Root) -> tuple[Tensor, Tensor | None]:
+    """The observations and the nudges, in at most one collective."""
+    state, pending = root._qatsync, root._qatsync_pending
+    workers, deltas = state.workers, getattr(root, "qatsync_nudges", None)
+    mesh = getattr(deltas, "device_mesh", None)
+    if deltas is not None and mesh is not None and mesh.size() != workers.size:
+        deltas, mesh = deltas.full_tensor(), None
+    if not workers.together or (mesh is None and not state.plan.sites):
+        return pending, deltas if deltas is None or mesh is None else deltas.to_local()
+    agreement.sync_ranks_once(root)
+    values = pending.flatten()
+    if mesh is not None:
+        values = torch.cat([values, _own_shard(deltas, pending)])
+    rows = batch_norm.rows_for(pending.dtype, workers)
+    merged = messages.reduce(values, "max", "the commit of ranges", workers, rows).to(pending.dtype)
+    size = pending.numel()
+    return merged[:size].view_as(pending), deltas if mesh is None else merged[size:]
+
+
+def _own_shard(deltas: Any, like: Tensor) -> Tensor:
+    """The nudges that fully_shard keeps on this worker, and elsewhere what loses any maximum."""
+    whole = like.new_full(deltas.shape, ranges.NOTHING)
+    part, mesh = whole, deltas.device_mesh
+    for axis, placement in enumerate(deltas.placements):
+        if placement.is_shard():
+            size = -(-len(part) // mesh.size(axis))
+            part = part[size * mesh.get_local_rank(axis) :][:size]
+    part.copy_(deltas.to_local().nan_to_num(0.0))
+    return whole
+
+
+def _take_deltas(root: Root, deltas: Tensor) -> None:
+    table = root.qatsync_ranges
+    by = learned.factors(deltas.to(table))
+    learned.stretch_ranges(table, by[: len(table)], root._qatsync_limits)
+    if root._qatsync.plan.clips:
+        learned.stretch_clips(root.qatsync_clips, by[len(table) :])
+    _drop_deltas(root)
+
+
+def _drop_deltas(root: Root) -> None:
+    if (deltas := getattr(root, "qatsync_nudges", None)) is not None:
+        deltas.detach().zero_()
+
+
+def _check_deltas_are_held(root: Root, held: set[int]) -> None:
+    """Another optimizer may hold them, so only several steps without them are a mistake."""
+    deltas = getattr(root, "qatsync_nudges", None)
+    if deltas is None or not deltas.requires_grad or root._qatsync.frozen_ranges:
+        return
+    if id(deltas) in held:
+        _steps_without_deltas[root] = -math.inf
+    elif (steps := _steps_without_deltas.get(root, 0) + 1) < _PATIENCE:
+        _steps_without_deltas[root] = steps
+    else:
+        warn_once(
+            f"{root._qatsync.plan.token} nudges",
+            "no optimizer holds the parameter qatsync_nudges, so the learned ranges do not move. "
+            "Build the optimizer from model.parameters() after prepare.",
+        )
+
+
+def watch(root: Root) -> None:
+    _watched[next(_serial)] = root
+    _hook_optimizers()
+    ddp.watch_wrappers()
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if not _watched or _inside_another_step():
+        return
+    # Looked up on each step, since fully_shard and load_state_dict(assign=True) replace parameters.
+    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    for root in list(_watched.values()):
+        if not any(id(p) in held for p in root.parameters()):
+            continue
+        state_dict.check_loaded_properly(root)
+        if _is_training(root):
+            _check_deltas_are_held(root, held)
+            _check_frozen_ranges_are_real(root)
+            # GradScaler skips a plain optimizer's step, but has a fused one run and do nothing.
+            _commit(root, getattr(optimizer, "found_inf", None))
+        else:
+            _drop_deltas(root)
+            _check_eval_mode_is_meant(root, held)
+
+
+def _check_frozen_ranges_are_real(root: Root) -> None:
+    state = root._qatsync
+    if state.frozen_ranges and root._qatsync_provisional and state.plan.sites and state.quantizer:
+        warn_once(
+            f"{state.plan.token} provisional",
+            "this model's ranges were frozen before it was calibrated or trained, so it keeps "
+            "those of prepare's example. First run some batches inside "
+            "`with qatsync.calibrate(model):`.",
+        )
+
+
+def _check_eval_mode_is_meant(root: Root, held: set[int]) -> None:
+    state, deltas = root._qatsync, getattr(root, "qatsync_nudges", None)
+    if state.quantizer is None:
+        return
+    if root._qatsync_provisional and state.plan.sites:
+        warn_once(
+            f"{state.plan.token} provisional",
+            "this model is being trained in eval mode, where ranges do not move, and was never "
+            "calibrated, so it keeps the ranges of prepare's example. Call model.train(), or first "
+            "run some batches inside `with qatsync.calibrate(model):`.",
+        )
+    elif id(deltas) in held and not state.frozen_ranges:
+        warn_once(
+            f"{state.plan.token} eval mode",
+            "this model is being trained in eval mode, where its learned ranges do not learn. Call "
+            "model.train(), or qatsync.freeze(model) if they are meant to stay.",
+        )
+
+
+def _is_training(root: Root) -> bool:
+    return root.training or any(module.training for module in root.modules())
+
+
+_STEP_CODE = Optimizer.profile_hook_step(update_ranges).__code__
+
+
+def _inside_another_step() -> bool:
+    """ZeroRedundancyOptimizer steps another. A counter would stay raised after a failed step."""
+    steps = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        steps += frame.f_code is _STEP_CODE
+        frame = frame.f_back
+    return steps > 1

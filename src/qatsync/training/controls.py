@@ -1,0 +1,69 @@
+"""Switches and read-outs of a prepared model."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from qatsync import _torch_private as private
+from qatsync.formats.ranges import NOTHING
+from qatsync.runtime.methods import hold_norm
+from qatsync.runtime.state import Root, change, computing_with, roots
+from qatsync.training.blocks import block
+
+
+def freeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) -> None:
+    """Stop ranges and batch-norm statistics from moving. ``False`` leaves that part as it is.
+
+    This survives ``train()`` and a state-dict round trip. A frozen batch norm stays in eval mode
+    and is folded into its layer; its weight and bias still train.
+    """
+    for root in roots(model):
+        state = root._qatsync
+        set_frozen(root, ranges or state.frozen_ranges, batch_norm or state.frozen_batch_norm)
+
+
+def unfreeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) -> None:
+    """Let ranges and batch-norm statistics move again. ``False`` leaves that part as it is."""
+    for root in roots(model):
+        state = root._qatsync
+        set_frozen(
+            root, state.frozen_ranges and not ranges, state.frozen_batch_norm and not batch_norm
+        )
+
+
+def set_frozen(root: Root, ranges: bool, batch_norm: bool) -> None:
+    change(root, frozen_ranges=bool(ranges), frozen_batch_norm=bool(batch_norm))
+    with torch.inference_mode():  # in which these tensors may have been made
+        root.qatsync_frozen[0], root.qatsync_frozen[1] = bool(ranges), bool(batch_norm)
+        if ranges:
+            root._qatsync_pending.fill_(NOTHING)
+    for module in root.modules():
+        if isinstance(module, private.BatchNorm):
+            hold_norm(module, batch_norm)
+
+
+@block
+def disabled(model: nn.Module) -> Iterator[None]:
+    """Run the float model. Nothing is observed, and batch norm stays synced or frozen."""
+    with ExitStack() as stack:
+        for root in roots(model):
+            stack.enter_context(computing_with(root, None))
+        yield
+
+
+def ranges(model: nn.Module) -> dict[str, tuple[float, float]]:
+    """The committed ``(low, high)`` of every activation site, by name.
+
+    A site that has seen no data has ``(0, 0)``, and passes values through until it has.
+    """
+    found = roots(model)
+    paths = {id(module): f"{name}/" for name, module in model.named_modules()}
+    return {
+        (paths[id(root)] if len(found) > 1 else "") + site.name: (low, high)
+        for root in found
+        for site, (low, high) in zip(
+            root._qatsync.plan.sites, root.qatsync_ranges.tolist(), strict=False
+        )
+    }
