@@ -1,4 +1,4 @@
-"""The one convention for example inputs."""
+"""Example inputs: how one becomes a call, and a copy that forward may write to."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qatsync._containers import parts_of, tensors_within, with_parts
-from qatsync._torch_private import tree_leaves, tree_map
+from qatsync._trees import map_pytree, parts_of, tensors_within, with_parts
 
 
 def as_call(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -31,12 +30,7 @@ def copied(inputs: Any) -> Any:
             originals.append(leaf)
             if (parts := parts_of(leaf)) and tensors_within(leaf):
                 with suppress(TypeError):  # few models write to their inputs, so this is no error
-                    copies[id(leaf)] = with_parts(leaf, tree_map(copy, parts))
+                    copies[id(leaf)] = with_parts(leaf, map_pytree(copy, parts))
         return copies[id(leaf)]
 
-    return tree_map(copy, inputs)
-
-
-def all_tensors(tree: Any) -> list[Tensor]:
-    """The tensors in a model's inputs or outputs, which may be made of any classes."""
-    return [tensor for leaf in tree_leaves(tree) for tensor in tensors_within(leaf, depth=6)]
+    return map_pytree(copy, inputs)

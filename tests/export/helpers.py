@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import qatsync
+from qatsync import _trees as trees
 from qatsync._examples import as_call
-from qatsync.exporters import trees
 from qatsync.exporters.interface import METADATA_KEY, Interface
 from qatsync.exporters.onnx.runtime import session_options
 from qatsync.formats import reference

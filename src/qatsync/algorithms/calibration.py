@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qatsync._examples import all_tensors
+from qatsync._trees import all_tensors, tensors_in
 from qatsync.algorithms import histogram
 from qatsync.backends import dispatch
-from qatsync.capture.dataflow import tensors_in
 from qatsync.capture.preserve import modes_kept
 from qatsync.formats import ranges, reference
 from qatsync.formats.reference import Clamp, Norm

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from qatsync import _torch_private as private
-from qatsync.capture.dataflow import tensors_in
+from qatsync._trees import tensors_in
 
 
 class Bypassing(private.DispatchMode):

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qatsync import ops
-from qatsync._torch_private import base_of, in_functorch_transform, tensor_version, tree_leaves
+from qatsync._torch_private import base_of, in_functorch_transform, tensor_version
+from qatsync._trees import tensors_in
 from qatsync.capture.first_and_last import FirstAndLast, Origin
 from qatsync.capture.graph import Graph, Key, Node, Source, Use
 from qatsync.capture.preserve import own_tensors
@@ -29,10 +30,6 @@ class _Value:
     # For what does not depend on the model's input: the parameters that it is made from.
     constant_of: Names | None = None
     layer_input: tuple[Tensor, int] | None = field(default=None, repr=False)
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class DataFlow:

@@ -15,9 +15,10 @@ from torch import nn
 
 from qatsync import _torch_private as private
 from qatsync import ops
-from qatsync._examples import all_tensors, copied
+from qatsync._examples import copied
+from qatsync._trees import all_tensors, tensors_in
 from qatsync.capture.bypass import Bypassing, accounted_for
-from qatsync.capture.dataflow import DataFlow, tensors_in
+from qatsync.capture.dataflow import DataFlow
 from qatsync.capture.graph import Graph, Key, Path, module_of
 from qatsync.capture.preserve import parameters_kept, untouched
 from qatsync.runtime import methods, modes

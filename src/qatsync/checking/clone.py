@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qatsync._containers import is_record
+from qatsync._trees import is_record
 from qatsync.data_parallel.rebind import CONTAINERS, Rebinder
 from qatsync.data_parallel.replicas import Replica
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from qatsync._containers import is_numeric_array
+from qatsync._trees import Path, is_numeric_array
 from qatsync.checking.runs import Run
-from qatsync.data_parallel import trees
-from qatsync.data_parallel.trees import Path
+from qatsync.data_parallel import structure
 
 # A tensor of the whole run, and the same tensor of each chunk's run.
 Match = tuple[Path, Tensor, list[Tensor]]
@@ -30,11 +29,11 @@ def _matches(whole: Any, parts: Sequence[Any], rows: Sequence[int], path: Path) 
     if lists and len(whole) == sum(rows) and list(map(len, parts)) == list(rows):
         # One item for each sample: its tensors are compared as if they had one row.
         items = [item for part in parts for item in part]
-        for one, other in zip(trees.tensors(whole), trees.tensors(items), strict=False):
+        for one, other in zip(structure.tensors(whole), structure.tensors(items), strict=False):
             yield (*path, SAMPLE), one[None], [other[None]]
         return
-    for key, value in (trees.children(whole) or {}).items():
-        others = [(trees.children(part) or {}).get(key) for part in parts]
+    for key, value in (structure.children(whole) or {}).items():
+        others = [(structure.children(part) or {}).get(key) for part in parts]
         yield from _matches(value, others, rows, (*path, key))
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from qatsync._trees import Path, label
 from qatsync.checking.compare import SAMPLE, batch_axes, blocks, differ, output_matches, row_axes
 from qatsync.checking.findings import EVERY_WRAPPER, QATSYNC_DP, TORCH_DP, Finding
 from qatsync.checking.runs import Experiment, Run
-from qatsync.data_parallel import trees
-from qatsync.data_parallel.trees import Path
+from qatsync.data_parallel import structure
 
 
 def differing(whole: Run, chunks: Sequence[Run]) -> list[Path]:
@@ -36,7 +36,7 @@ def misplaced_axes(whole: Run, chunks: Sequence[Run], dim: int) -> Iterator[Find
         if SAMPLE in path or tensor.numel() <= 1:
             continue
         axes = batch_axes(tensor, parts, rows)
-        name = f"The {trees.label(path)}, of shape {tuple(tensor.shape)},"
+        name = f"The {label(path)}, of shape {tuple(tensor.shape)},"
         if len(axes) > 1:
             cause = f"{name} has the batch on axes {axes}, and no worker sees all the pairs."
             fix = "Return the per-sample values, and relate them after gathering."
@@ -79,7 +79,7 @@ def leaks(experiment: Experiment, whole: Run, chunks: list[Run]) -> Iterator[Fin
             break
     if paths := differing(whole, chunks):
         first = next(_differences(whole, chunks, routes=True), ("", "its output"))
-        yield _leak(f"A sample's {trees.label(paths[0])}", *first)
+        yield _leak(f"A sample's {label(paths[0])}", *first)
     elif not shows_rows and (inner := next(_differences(whole, chunks, routes=False), None)):
         yield _leak("What is computed for a sample", *inner)
     elif not shows_rows:
@@ -104,7 +104,7 @@ def _leak(subject: str, author: str, place: str) -> Finding:
 
 
 def _is_random(experiment: Experiment) -> bool:
-    first, *others = (trees.tensors(experiment.run_whole(seed).output) for seed in range(3))
+    first, *others = (structure.tensors(experiment.run_whole(seed).output) for seed in range(3))
     return any(
         a.shape != b.shape or differ(a[None], [b[None]], 0)
         for other in others

@@ -16,7 +16,7 @@ from qatsync._torch_private import BatchNorm
 from qatsync.checking.clone import clone
 from qatsync.checking.snapshot import Snapshot, snapshot
 from qatsync.checking.steady import Statistics, Steady, steady_layers
-from qatsync.data_parallel import trees
+from qatsync.data_parallel import structure
 from qatsync.data_parallel.call import Call
 from qatsync.data_parallel.split import Layout, Share
 
@@ -70,7 +70,7 @@ class Experiment:
             return (leaf.double() if self.float64 and leaf.is_floating_point() else leaf).detach()
 
         part = self.call.part(self.layout, Share(rows, self.layout.rows, self.device))
-        return trees.map_leaves(prepare, part)
+        return structure.map_leaves(prepare, part)
 
     def run(
         self, rows: Sequence[int], whole: Run | None = None, seed: int = 0, times: int = 1
@@ -90,7 +90,7 @@ class Experiment:
                 run.statistics, run.batch_dependent = steady.statistics, steady.batch_dependent
         except Exception as error:
             run.error = error
-        run.output = trees.map_leaves(_detached, run.output)
+        run.output = structure.map_leaves(_detached, run.output)
         run.after = snapshot(model)
         return run
 
@@ -118,7 +118,7 @@ def _detached(leaf: Any) -> Any:
 
 
 def _copies(tree: Any) -> list[Tensor]:
-    return [leaf.detach().clone() for _, leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf.detach().clone() for _, leaf in structure.leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _distributed() -> bool:

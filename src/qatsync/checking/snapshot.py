@@ -1,14 +1,13 @@
 """The attributes and buffers of a model at one moment."""
 
 from collections import deque
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qatsync._containers import ATOMS
 from qatsync._torch_private import module_tables
-from qatsync.data_parallel import trees
+from qatsync._trees import ATOMS, flatten
+from qatsync.data_parallel import structure
 from qatsync.data_parallel.gather import agree
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -29,18 +28,13 @@ def snapshot(model: nn.Module) -> Snapshot:
         buffers = module_tables(module)[1]
         for key, value in {**vars(module), **buffers}.items():
             if key not in _BOOKKEEPING:
-                objects = list(_leaves(value, depth=4))
+                objects = [leaf for _, leaf in flatten(value, _parts, depth=4)]
                 found[name, key] = Value(key in buffers, objects, list(map(_content, objects)))
     return found
 
 
-def _leaves(value: Any, depth: int) -> Iterator[Any]:
-    parts = dict(enumerate(value)) if isinstance(value, (set, deque)) else trees.children(value)
-    if parts is None:
-        yield value
-    elif depth:
-        for part in parts.values():
-            yield from _leaves(part, depth - 1)
+def _parts(value: Any) -> dict[Any, Any] | None:
+    return dict(enumerate(value)) if isinstance(value, (set, deque)) else structure.children(value)
 
 
 def _content(leaf: Any) -> Any:

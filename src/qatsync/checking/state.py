@@ -10,7 +10,7 @@ from qatsync._torch_private import NormBase, module_tables
 from qatsync.checking.findings import DDP, EVERY_WRAPPER, TORCH_DP, Finding
 from qatsync.checking.runs import Experiment, Run, seeded, synced_modules
 from qatsync.checking.snapshot import replaced, same_contents, snapshot
-from qatsync.data_parallel import trees
+from qatsync.data_parallel import structure
 from qatsync.data_parallel.rules import Rules
 
 _FILLED = "until forward fills it, which under DDP every rank must do in the same step"
@@ -110,7 +110,7 @@ def unused_parameters(experiment: Experiment) -> Iterator[Finding]:
     model = experiment.copy()
     args, kwargs = experiment.arguments(range(experiment.layout.rows))
     with seeded(0, experiment.device, model), torch.enable_grad():
-        results = trees.tensors(model(*args, **kwargs))
+        results = structure.tensors(model(*args, **kwargs))
         returned = set(map(id, results))
         # The loss may use an attribute, too.
         results += [leaf for value in snapshot(model).values() for leaf in value.objects]

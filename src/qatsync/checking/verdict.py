@@ -14,7 +14,7 @@ from qatsync.checking.findings import EVERY_WRAPPER, Finding, Result
 from qatsync.checking.runs import Experiment
 from qatsync.data_parallel.rules import validate
 from qatsync.data_parallel.split import SAMPLES, shares
-from qatsync.data_parallel.trees import AUTO
+from qatsync.data_parallel.structure import AUTO
 from qatsync.data_parallel.wrappers import layers
 
 

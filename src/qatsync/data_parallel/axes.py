@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qatsync._containers import is_array
-from qatsync.data_parallel import trees
-from qatsync.data_parallel.trees import Path
+from qatsync._trees import Path, is_array, label
 
 Shape = Sequence[int]
 
@@ -106,7 +104,7 @@ class Axes:
         ]
         if len(growing) > 1:
             raise Unmergeable(
-                f"axes {growing} of {trees.label(path)} all grow with the batch, so it relates "
+                f"axes {growing} of {label(path)} all grow with the batch, so it relates "
                 "samples to each other, and no replica has all the pairs"
             )
         axis = growing[0] if growing else None
@@ -118,7 +116,7 @@ class Axes:
         axis = None
         if exact and isinstance(value, Tensor):
             axis = self.dim if self.dim in exact else exact[0]
-        name = trees.label(path)
+        name = label(path)
         self._warn(
             f"axis {name}",
             f"cannot find the batch axis of {name}, since a trial with another batch size did not "

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from qatsync.data_parallel import trees
+from qatsync._trees import Path, label
 from qatsync.data_parallel.axes import Evidence
-from qatsync.data_parallel.trees import Path
 
 
 class Folded:
@@ -49,7 +48,7 @@ class Folded:
             found = (_blocks_of_twins(value, axis, each) for value in evidence.twins(path))
             blocks = next(filter(None, found), None)
             if blocks is None:
-                name = trees.label(path)
+                name = label(path)
                 self._warn(
                     f"order {name}",
                     f"{name} has {each} entries for each row on axis {axis}, in an unknown order. "

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
 from typing import Any
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from qatsync._containers import ATOMS, is_numeric_array, is_record, with_parts
-from qatsync.data_parallel import trees
+from qatsync._trees import ATOMS, Path, cycle_error, is_numeric_array, is_record, label, with_parts
+from qatsync.data_parallel import structure
 from qatsync.data_parallel.axes import Axes, Evidence, Unmergeable
 from qatsync.data_parallel.folded import Folded
 from qatsync.data_parallel.split import join_packed
-from qatsync.data_parallel.trees import AUTO, Path
+from qatsync.data_parallel.structure import AUTO
 
 
 def combine(rule: str, values: Sequence[Any], rows: Sequence[int]) -> Any:
@@ -72,6 +72,7 @@ class Gather:
     original: Callable[[Any], Any]  # the original's object, given a replica's stand-in for it
     warn: Callable[[str, str], None]
     joined: dict[str, int]  # the axis along which each tensor was joined
+    _open: set[int] = field(default_factory=set)  # the structures around the present value
 
     def merge(self, values: Sequence[Any], spec: Any, path: Path) -> Any:
         first = values[0]
@@ -81,23 +82,31 @@ class Gather:
             return self._tensors(values, spec, path)
         if any(type(value) is not type(first) for value in values) and not _numbers(values):
             kinds = ", ".join(type(value).__name__ for value in values)
-            raise Unmergeable(f"the replicas' types for {trees.label(path)} differ: {kinds}")
+            raise Unmergeable(f"the replicas' types for {label(path)} differ: {kinds}")
         if isinstance(first, PackedSequence):
             return join_packed(values, self.device)
         if is_numeric_array(first) and first.ndim:
             merged = self._tensors([torch.tensor(value) for value in values], spec, path)
             return merged.cpu().numpy()
-        parts = trees.children(first)
+        parts = structure.children(first)
         if parts is None:
             return self._leaves(values, spec, path)
         source = self.original(first)
-        return self._structures(values, parts, spec, path) if source is first else source
+        if source is not first:
+            return source
+        if id(first) in self._open:
+            raise cycle_error(first, path)
+        self._open.add(id(first))
+        try:
+            return self._structures(values, parts, spec, path)
+        finally:
+            self._open.remove(id(first))
 
     def first(self, value: Any) -> Any:
         source = self.original(value)
         if source is not value:
             return source
-        return trees.map_leaves(lambda leaf: self._place(self.original(leaf)), value)
+        return structure.map_leaves(lambda leaf: self._place(self.original(leaf)), value)
 
     def _place(self, leaf: Any) -> Any:
         moves = isinstance(leaf, Tensor) and leaf.device == self.home
@@ -106,17 +115,17 @@ class Gather:
     def _structures(self, values: Sequence[Any], parts: Any, spec: Any, path: Path) -> Any:
         first = values[0]
         if type(first) in (list, tuple) and self._by_sample(values, spec, path):
-            return type(first)(trees.move(item, self.device) for item in chain(*values))
-        others: list[Any] = [trees.children(value) or {} for value in values[1:]]
+            return type(first)(structure.move(item, self.device) for item in chain(*values))
+        others: list[Any] = [structure.children(value) or {} for value in values[1:]]
         if any(other.keys() != parts.keys() for other in others):
             sizes = " and ".join(str(list(each)) for each in (parts, *others))
-            raise Unmergeable(f"the replicas' {trees.label(path)} have different parts: {sizes}")
+            raise Unmergeable(f"the replicas' {label(path)} have different parts: {sizes}")
         if isinstance(spec, dict) and (unknown := spec.keys() - parts.keys() - _fields(first)):
-            raise ValueError(f"{trees.label(path)} has no {sorted(unknown)}, only {list(parts)}")
+            raise ValueError(f"{label(path)} has no {sorted(unknown)}, only {list(parts)}")
         merged = {
             key: self.merge([part, *[other[key] for other in others]], own, (*path, key))
             for (key, part), own in zip(
-                parts.items(), trees.part_specs(spec, parts, path), strict=True
+                parts.items(), structure.part_specs(spec, parts, path), strict=True
             )
         }
         return with_parts(first, merged)
@@ -136,7 +145,7 @@ class Gather:
             return combine(spec, values, self.rows)
         counts = all(type(value) is int for value in values)
         if counts and self.axes.find(path, values, self.rows, self.evidence) is not None:
-            self.joined[trees.label(path)] = 0
+            self.joined[label(path)] = 0
             return sum(values)
         values = [self.original(value) for value in values]
         return values[0] if agree(values) else self.disagreeing(values, path)
@@ -146,14 +155,14 @@ class Gather:
             values = self.folded.unsqueeze(path, values, self.rows, self.evidence)
         first = values[0]
         if not all(isinstance(v, Tensor) and v.dim() == first.dim() for v in values):
-            raise Unmergeable(f"{trees.label(path)} is not a tensor of one rank in every replica")
+            raise Unmergeable(f"{label(path)} is not a tensor of one rank in every replica")
         if isinstance(spec, (dict, list, tuple)):
-            raise ValueError(f"dims with parts were given for {trees.label(path)}, a tensor")
+            raise ValueError(f"dims with parts were given for {label(path)}, a tensor")
         if type(spec) is int:
             return self.cat(values, spec, path)
         if spec != AUTO:
             if any(value.shape != first.shape for value in values):
-                raise Unmergeable(f"{trees.label(path)} has no {spec}: {_shapes(values)}")
+                raise Unmergeable(f"{label(path)} has no {spec}: {_shapes(values)}")
             return combine(spec, self._together(values), self.rows)
         if isinstance(first, torch.nn.Parameter) and agree(values):
             return self.first(first)
@@ -191,9 +200,9 @@ class Gather:
             raise
         except (RuntimeError, IndexError) as error:
             raise Unmergeable(
-                f"{trees.label(path)} cannot be joined along axis {axis}: {_shapes(values)}"
+                f"{label(path)} cannot be joined along axis {axis}: {_shapes(values)}"
             ) from error
-        self.joined[trees.label(path)] = axis
+        self.joined[label(path)] = axis
         return result
 
     def _together(self, values: Sequence[Tensor]) -> list[Tensor]:
@@ -205,14 +214,14 @@ class Gather:
         return self.first(values[0]) if agree(values) else self.disagreeing(values, path)
 
     def disagreeing(self, values: Sequence[Any], path: Path) -> Any:
-        raise Unmergeable(f"{trees.label(path)} has no batch axis and differs between replicas")
+        raise Unmergeable(f"{label(path)} has no batch axis and differs between replicas")
 
 
 class GatherOutput(Gather):
     """Where the answer cannot be known, gives what torch.nn.DataParallel does, and says so."""
 
     def without_axis(self, values: Sequence[Tensor], path: Path) -> Any:
-        name = trees.label(path)
+        name = label(path)
         if values[0].numel() != 1:
             if agree(values):
                 return self.first(values[0])
@@ -230,7 +239,7 @@ class GatherOutput(Gather):
         return self.cat(values, self.axes.dim if values[0].dim() > self.axes.dim else 0, path)
 
     def disagreeing(self, values: Sequence[Any], path: Path) -> Any:
-        name = trees.label(path)
+        name = label(path)
         self.warn(
             name,
             f"{name} differs between replicas, and the first one's is returned. Say "

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from qatsync._containers import is_array
-from qatsync.data_parallel import trees
+from qatsync._trees import ATOMS, Path, is_array, label
+from qatsync.data_parallel import structure
 from qatsync.data_parallel.split import SAMPLES
-from qatsync.data_parallel.trees import ATOMS, AUTO, Path
+from qatsync.data_parallel.structure import AUTO
 
 
 class Part(NamedTuple):
@@ -31,14 +31,14 @@ def walk(node: Any, spec: Any, path: Path = (), found: list[Part] | None = None)
     found = [] if found is None else found
     if spec is None:
         return found
-    parts = trees.children(node)
+    parts = structure.children(node)
     if parts is None and isinstance(spec, (dict, list, tuple)) and node is not None:
-        raise ValueError(f"in_dims has parts for {trees.label(path)}, a {type(node).__name__}")
+        raise ValueError(f"in_dims has parts for {label(path)}, a {type(node).__name__}")
     if path:
         found.append(Part(path, node, spec))
     if parts and spec != SAMPLES:
         for (key, part), own in zip(
-            parts.items(), trees.part_specs(spec, parts, path), strict=True
+            parts.items(), structure.part_specs(spec, parts, path), strict=True
         ):
             if type(part) not in ATOMS:
                 walk(part, own, (*path, key), found)
@@ -100,8 +100,8 @@ def _tensor_options(part: Part, batch: Part, rows: int, dim: int) -> tuple[Any, 
         axis = _given_axis(part)
         if rows and shape[axis] % rows:
             raise ValueError(
-                f"in_dims splits {trees.label(part.path)} along an axis of size {shape[axis]}, "
-                f"but {trees.label(batch.path)} has {rows} rows"
+                f"in_dims splits {label(part.path)} along an axis of size {shape[axis]}, "
+                f"but {label(batch.path)} has {rows} rows"
             )
         return (axis,)
     usual = dim % len(shape) if _has_axis(part.value, dim) else 0
@@ -117,14 +117,14 @@ def _sequence_options(part: Part, batch: Part, rows: int, dim: int) -> tuple[Any
     """Nothing for a structure, whose parts speak for themselves."""
     value, spec = part.value, part.spec
     if spec == SAMPLES and len(value) != rows:
-        raise ValueError(f"{trees.label(part.path)} has {len(value)} samples, not {rows}")
+        raise ValueError(f"{label(part.path)} has {len(value)} samples, not {rows}")
     if spec == SAMPLES or part is batch:
         return (SAMPLES,)
     if is_array(value):
         return (SAMPLES,) if value.shape[:1] == (rows,) else ()
     if type(value) not in (list, tuple) or len(value) != rows or not isinstance(spec, str | int):
         return ()
-    held = trees.tensors(value)
+    held = structure.tensors(value)
     if not held:
         could_be_a_size = type(value) is tuple and all(type(v) in (int, float) for v in value)
         return (SAMPLES, None) if could_be_a_size and spec == AUTO else (SAMPLES,)
@@ -144,7 +144,7 @@ def _given_axis(part: Part) -> int:
     axis = 0 if part.spec == SAMPLES else part.spec
     if not _has_axis(part.value, axis):
         raise ValueError(
-            f"in_dims gives axis {axis} for {trees.label(part.path)}, "
+            f"in_dims gives axis {axis} for {label(part.path)}, "
             f"whose shape is {tuple(part.value.shape)}"
         )
     return axis % part.value.dim()
@@ -158,7 +158,7 @@ def _alike(value: Any) -> bool:
     """Whether this is a sequence of things of one kind, with tensors in them."""
     if type(value) not in (list, tuple):
         return False
-    kinds = {tuple(tensor.dim() for tensor in trees.tensors(item)) for item in value}
+    kinds = {tuple(tensor.dim() for tensor in structure.tensors(item)) for item in value}
     return len(kinds) == 1 and kinds != {()}
 
 
@@ -166,7 +166,7 @@ def _ragged(value: Any, dim: int) -> bool:
     """Whether its items are of one kind, but could not be batches of the same size."""
     if not _alike(value):
         return False
-    items = map(trees.tensors, value)
+    items = map(structure.tensors, value)
     sizes = {tuple(t.shape[dim if _has_axis(t, dim) else 0] for t in i if t.dim()) for i in items}
     return len(sizes) > 1
 

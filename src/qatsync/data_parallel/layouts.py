@@ -5,10 +5,9 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any
 
-from qatsync.data_parallel import trees
+from qatsync._trees import Path, label
 from qatsync.data_parallel.inputs import Reading
 from qatsync.data_parallel.split import Layout
-from qatsync.data_parallel.trees import Path
 
 _MOST_TRIALS = 32
 # Whether forward runs on a batch that was made this way, of so many rows or else of a few.
@@ -37,7 +36,7 @@ class Layouts:
         if len(left) == 1:
             return left[0]
         unsure = [p for r in readings for p, o in r.options.items() if len(o) > 1]
-        names = ", ".join(map(trees.label, unsure or readings[-1].options))
+        names = ", ".join(map(label, unsure or readings[-1].options))
         self._warn(
             f"in_dims {names}",
             f"cannot tell where the batch is in {names}, so such calls run whole on the first "

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qatsync._containers import ATOMS, is_record
 from qatsync._torch_private import MODULE_TABLES, forward_hook_tables
+from qatsync._trees import ATOMS, is_record
 
 CONTAINERS = (dict, list, set, deque)
 MISSING: Any = object()

@@ -1,6 +1,7 @@
 """The replicas of a model, kept between calls and brought up to date before each."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._torch_private import module_tables
-from qatsync.data_parallel import recurrent
 from qatsync.data_parallel.mirror import Mirror, can_mirror
 from qatsync.data_parallel.observers import share_observer
 from qatsync.data_parallel.rebind import CONTAINERS, Pair, Rebinder
@@ -38,7 +38,7 @@ class Replica:
             replica = self.modules[name]
             rebinder.fill(module, replica, name)
             share_observer(replica)
-            recurrent.keep_flat(replica)
+            _keep_rnn_flat(replica)
             namespaces.update(map(id, (vars(replica), *module_tables(replica))))
         for pair, key in sums.summed_numbers(rebinder.pairs) if sums else ():
             pair.copy[key] = type(pair.copy[key])()
@@ -96,7 +96,7 @@ class Replicas:
         self.modules = dict(root.named_modules())
         _require_replicable(root, self.devices[0])
         for module in self.modules.values():
-            recurrent.flatten(module)  # a deep copy is not flat
+            _flatten_rnn(module)  # a deep copy is not flat
         self.rules = Rules(self.modules, self._merge)
         parameters = dict(root.named_parameters())
         buffers = {k: v for k, v in root.named_buffers() if not self.rules.combines(k)}
@@ -171,7 +171,7 @@ class Replicas:
             if isinstance(module, nn.RNNBase) and settled and self.devices[0].type == "cpu":
                 self.parameters.refresh()
                 for replica in self.all[1:]:
-                    recurrent.flatten(replica.modules[name])
+                    _flatten_rnn(replica.modules[name])
 
 
 def _require_replicable(root: nn.Module, home: torch.device) -> None:
@@ -189,3 +189,17 @@ def _require_replicable(root: nn.Module, home: torch.device) -> None:
                 f"{name} is on {tensor.device}, but the model must be on {home} (device_ids[0]). "
                 f"Call model.to({str(home)!r})."
             )
+
+
+def _flatten_rnn(module: nn.Module) -> None:
+    """cuDNN wants an RNN's weights in one block. Weights that are flat already stay in place."""
+    if isinstance(module, nn.RNNBase):
+        storages = {weight.untyped_storage().data_ptr() for weight in module.parameters()}
+        if len(storages) > 1:
+            type(module).flatten_parameters(module)
+
+
+def _keep_rnn_flat(replica: nn.Module) -> None:
+    """Code written for torch's wrapper flattens in every forward, which would undo the mirror."""
+    if isinstance(replica, nn.RNNBase):
+        vars(replica)["flatten_parameters"] = partial(_flatten_rnn, replica)

@@ -10,7 +10,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from qatsync import _torch_private as private
 from qatsync.data_parallel.rebind import Pair
-from qatsync.data_parallel.trees import AUTO
+from qatsync.data_parallel.structure import AUTO
 
 REDUCTIONS = ("mean", "sum", "min", "max", "first")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from qatsync._torch_private import in_functorch_transform
-from qatsync.data_parallel import inputs, trees
+from qatsync.data_parallel import inputs, structure
 from qatsync.data_parallel.axes import Axes, Evidence, Unmergeable
 from qatsync.data_parallel.call import Call, Signature
 from qatsync.data_parallel.folded import Folded
@@ -22,8 +22,8 @@ from qatsync.data_parallel.replicas import Replicas
 from qatsync.data_parallel.seat import Seat
 from qatsync.data_parallel.shared import Arguments, SharedObjects
 from qatsync.data_parallel.split import Layout, shares
+from qatsync.data_parallel.structure import AUTO
 from qatsync.data_parallel.threads import Threads
-from qatsync.data_parallel.trees import AUTO
 from qatsync.data_parallel.trial import OUTPUT, Trial
 from qatsync.data_parallel.visit import Visit
 from qatsync.data_parallel.whole_batch import WholeBatch
@@ -110,13 +110,13 @@ class Runner:
 
     def _run_whole(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         home = self.devices[0]
-        args, kwargs = trees.move((args, kwargs), home)
+        args, kwargs = structure.move((args, kwargs), home)
         if home.type == "cpu":
             output = module(*args, **kwargs)
         else:
             with torch.accelerator.device_index(home.index):
                 output = WholeBatch(None).call(module, args, kwargs)
-        return output if self.output_device == home else trees.move(output, self.output_device)
+        return output if self.output_device == home else structure.move(output, self.output_device)
 
     def _run_split(self, call: Call, layout: Layout, trial: Trial) -> Any:
         # Reading every byte finds writes that move no version. It stalls a GPU, so it gets rarer.

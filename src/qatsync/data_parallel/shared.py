@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from qatsync._containers import tensors_within
 from qatsync._torch_private import tensor_versions
-from qatsync.data_parallel import trees
+from qatsync._trees import tensors_within
+from qatsync.data_parallel import structure
 from qatsync.data_parallel.gather import agree
 from qatsync.data_parallel.replicas import Replicas
-from qatsync.data_parallel.trees import AUTO
+from qatsync.data_parallel.structure import AUTO
 from qatsync.data_parallel.visit import Visit
 
 
@@ -67,7 +67,7 @@ class Arguments:
                 "result is wrong: let forward create it."
             )
         # A replica's own structure is merged with the output, as in ``return batch``.
-        returned = any(value is v for v in (output, *(trees.children(output) or {}).values()))
+        returned = any(value is v for v in (output, *(structure.children(output) or {}).values()))
         if returned and not isinstance(value, Tensor):
             return None
         return "and that is not merged into the caller's. Return the new values instead."

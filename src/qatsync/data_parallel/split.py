@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from qatsync._containers import with_parts
-from qatsync.data_parallel import trees
-from qatsync.data_parallel.trees import Path
+from qatsync._trees import Path, label, with_parts
+from qatsync.data_parallel import structure
 
 SAMPLES = "samples"
 
@@ -22,7 +21,7 @@ class Layout(NamedTuple):
 
     def describe(self) -> str:
         return ", ".join(
-            trees.label(path) + (" by sample" if axis == SAMPLES else f" along axis {axis}")
+            label(path) + (" by sample" if axis == SAMPLES else f" along axis {axis}")
             for path, axis in self.axes.items()
         )
 
@@ -66,12 +65,12 @@ def cut(node: Any, axes: dict[Path, Any], share: Share, path: Path = (), axis: A
     if isinstance(node, Tensor):
         return take(node, axis, share)
     if isinstance(node, PackedSequence):
-        return trees.move(node, share.device) if axis is None else _take_packed(node, share)
+        return structure.move(node, share.device) if axis is None else _take_packed(node, share)
     if axis == SAMPLES:
         if not isinstance(node, (list, tuple)):  # a NumPy array
             return node[list(share.rows)]
         return type(node)([cut(node[row], {}, share) for row in share.rows])
-    parts = trees.children(node)
+    parts = structure.children(node)
     if parts is None:
         return node
     taken = {key: cut(part, axes, share, (*path, key), axis) for key, part in parts.items()}

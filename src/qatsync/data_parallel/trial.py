@@ -8,13 +8,13 @@ import torch
 
 from qatsync._random_state import random_state_kept
 from qatsync._torch_private import forward_hook_tables
-from qatsync.data_parallel import trees
+from qatsync._trees import Path
+from qatsync.data_parallel import structure
 from qatsync.data_parallel.call import Call
 from qatsync.data_parallel.checkpoints import shield_from_checkpoint
 from qatsync.data_parallel.mirror import Mirror
 from qatsync.data_parallel.replicas import Replica, Replicas
 from qatsync.data_parallel.split import Layout, Share
-from qatsync.data_parallel.trees import Path
 from qatsync.data_parallel.visit import Visit
 from qatsync.data_parallel.whole_batch import WholeBatch
 
@@ -54,7 +54,7 @@ class Trial:
                 self._results[run] = self._run(layout, share, hooks, evaluating)
             found: Any = self._results[run]
             for key in path:
-                found = (trees.children(found) or {}).get(key)
+                found = (structure.children(found) or {}).get(key)
             if found is not None:
                 return found
         return None

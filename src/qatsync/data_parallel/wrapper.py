@@ -10,7 +10,7 @@ from qatsync._torch_private import prefix_state_dict
 from qatsync.data_parallel.rules import REDUCTIONS, validate
 from qatsync.data_parallel.runner import Runner
 from qatsync.data_parallel.split import SAMPLES
-from qatsync.data_parallel.trees import AUTO
+from qatsync.data_parallel.structure import AUTO
 
 Device = int | str | torch.device
 T = TypeVar("T", bound=nn.Module)

@@ -13,7 +13,7 @@ from qatsync.data_parallel.axes import Unmergeable
 from qatsync.data_parallel.gather import Gather, agree, combine
 from qatsync.data_parallel.rebind import MISSING
 from qatsync.data_parallel.replicas import Replicas
-from qatsync.data_parallel.trees import AUTO
+from qatsync.data_parallel.structure import AUTO
 from qatsync.data_parallel.visit import APPENDED, CONTENTS, Loan, Visit, Write
 
 _ADVICE = 'Give merge={{"{}": ...}} an axis, "mean", "sum", "min", "max" or "first".'

@@ -5,18 +5,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qatsync._containers import parts_of
+from qatsync import _trees as trees
 from qatsync._examples import as_call
 from qatsync._random_state import random_state_kept
 from qatsync.capture.preserve import untouched
-from qatsync.exporters import trees
 from qatsync.exporters.interface import Interface, by_name
 from qatsync.exporters.snapshot import portable
-from qatsync.exporters.trees import Number
+from qatsync.exporters.trees import Number, Plain, describe
 
 _REMEMBERS = (
     "the model's output depends on its earlier calls, and the file's cannot: it has the present "
@@ -42,7 +40,7 @@ class Call:
         trees.map_tensors(Tensor.detach, self._call)  # a container's refusal is not the model's
         self._choose_inputs({p: leaf for p, leaf in self._leaves.items() if torch.is_tensor(leaf)})
         _check_output(self._output)
-        self.layout = trees.describe(self._output)
+        self.layout = describe(self._output)
         self.expected = flat(self._output)
 
     def _choose_inputs(self, given: dict[str, Tensor]) -> None:
@@ -98,7 +96,7 @@ class Call:
         outputs = [
             f"the output {path} is a {type(leaf).__name__}, which the file leaves out"
             for path, leaf in trees.leaves(self._output)
-            if not isinstance(leaf, Tensor | trees.Plain)
+            if not isinstance(leaf, Tensor | Plain)
         ]
         return [*outputs, _REMEMBERS] if self._remembers() else outputs
 
@@ -149,21 +147,11 @@ def _check_arguments(leaves: dict[str, Any]) -> None:
     if not any(isinstance(leaf, Tensor) for leaf in leaves.values()):
         raise ValueError("the example holds no tensor, so the file would have no input")
     for path, leaf in leaves.items():
-        if not isinstance(leaf, Tensor) and _holds_data(leaf, set()):
+        if not isinstance(leaf, Tensor) and trees.holds_data(leaf):
             raise TypeError(
                 f"{path} is a {type(leaf).__name__}, whose data would be fixed in the file. Pass "
                 "tensors, in tuples, lists, dicts or dataclasses."
             )
-
-
-def _holds_data(value: Any, seen: set[int]) -> bool:
-    if isinstance(value, Tensor | np.ndarray):
-        return True
-    if id(value) in seen or callable(value):
-        return False
-    seen.add(id(value))
-    held = parts_of(value) or getattr(value, "__dict__", {})
-    return any(_holds_data(each, seen) for each in held.values())
 
 
 def _check_output(output: Any) -> None:

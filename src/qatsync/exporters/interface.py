@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from qatsync.exporters import trees
+from qatsync import _trees as trees
 
 METADATA_KEY = "qatsync"
 FORMAT_VERSION = 1

@@ -1,37 +1,18 @@
-"""Nested arguments and outputs: finding their tensors, and describing their layout as JSON."""
+"""The layout of a nested output as JSON, from which a loaded file rebuilds it."""
 
 from collections import namedtuple
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from qatsync._containers import field_names, parts_of, with_parts
 from qatsync._torch_private import register_tree
+from qatsync._trees import field_names, parts_of
 
 Plain = bool | int | float | str | None
 Number = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
-
-
-def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything that is no container, with the keys that lead to it joined by dots."""
-    if (parts := parts_of(tree)) is None:
-        yield path, tree
-    for key, child in (parts or {}).items():
-        yield from leaves(child, f"{path}.{key}" if path else str(key))
-
-
-def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """The same containers around other tensors, visited in the order of ``leaves``."""
-    if (parts := parts_of(tree)) is None:
-        return change(tree) if isinstance(tree, Tensor) else tree
-    return with_parts(tree, {key: map_tensors(change, part) for key, part in parts.items()})
 
 
 def describe(tree: Any) -> dict[str, Any]:

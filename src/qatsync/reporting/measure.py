@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qatsync import _trees as trees
 from qatsync._examples import as_call, copied
 from qatsync.algorithms import histogram
 from qatsync.capture.preserve import untouched
 from qatsync.data_parallel.wrappers import unwrap
-from qatsync.exporters import trees
 from qatsync.planning.summary import summary
 from qatsync.reporting.probes import Only, Survey, Tally
 from qatsync.reporting.result import Report

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync.data_parallel import trees
+from qatsync.data_parallel import structure
 
 
 class Net(nn.Module):
@@ -31,9 +31,9 @@ def close(actual, expected, tolerance=1e-9):
 def same(actual, expected):
     """The same structure, types and values."""
     assert type(actual) is type(expected)
-    parts = trees.children(expected)
+    parts = structure.children(expected)
     if parts is not None:
-        others = trees.children(actual)
+        others = structure.children(actual)
         assert list(others) == list(parts)
         for key in parts:
             same(others[key], parts[key])
@@ -50,7 +50,9 @@ def pair(model, devices, **options):
 
 
 def backward(output):
-    ends = [tensor.sin().sum().cpu() for tensor in trees.tensors(output) if tensor.requires_grad]
+    ends = [
+        tensor.sin().sum().cpu() for tensor in structure.tensors(output) if tensor.requires_grad
+    ]
     if ends:
         sum(ends).backward()
 

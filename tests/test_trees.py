@@ -4,11 +4,13 @@ import warnings
 from collections.abc import Mapping, MutableMapping
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import qatsync
+from qatsync import _trees as trees
 from tests.containers import CONTAINERS, Derived, Mirrored, Slotted
 from tests.model.helpers import Net, assert_same, calibrated
 
@@ -129,3 +131,52 @@ def test_a_batch_that_cannot_be_rebuilt_is_refused_and_kept(kind, reason, tmp_pa
     with pytest.raises(TypeError, match=reason):
         qatsync.export(model, (batch,), tmp_path / "model.onnx")
     assert_same((batch.x, batch.y), values)
+
+
+def looped(x):
+    batch = {"x": x, "history": []}
+    batch["history"].append(batch)
+    return batch
+
+
+@pytest.mark.parametrize("use", ["prepare", "calibrate", "export", "load", "split", "unsplit"])
+def test_a_dict_that_contains_itself_is_refused_by_name(use, tmp_path):
+    x, path = torch.randn(6, 4), tmp_path / "model.onnx"
+    model = Net(lambda m, batch: m.a(batch["x"]), a=nn.Linear(4, 4)).eval()
+    if use != "prepare":
+        calibrated(model, {"x": x})
+
+    def run(batch):
+        if use == "prepare":
+            qatsync.prepare(model, (batch,))
+        elif use == "calibrate":
+            with qatsync.calibrate(model):
+                model(batch)
+        elif use in ("export", "load"):
+            qatsync.export(model, (batch if use == "export" else {"x": x},), path)
+            qatsync.load(path)(batch)
+        else:
+            dims = (None,) if use == "unsplit" else None
+            qatsync.DataParallel(model, ["cpu", "cpu"], in_dims=dims)(batch)
+
+    with pytest.raises(ValueError, match=r"history\.0 refers back to a dict"):
+        run(looped(x))
+
+
+def test_an_output_that_contains_itself_is_refused_by_name():
+    model = Net(lambda m, x: looped(m.a(x)), a=nn.Linear(4, 4))
+    with pytest.raises(ValueError, match=r"the output\.history\.0 refers back to a dict"):
+        qatsync.DataParallel(model, ["cpu", "cpu"])(torch.randn(6, 4))
+
+
+def test_a_container_that_comes_twice_is_no_cycle():
+    shared = [torch.ones(1)]
+    assert [name for name, _ in trees.leaves({"a": shared, "b": shared})] == ["a.0", "b.0"]
+
+
+def test_data_is_found_behind_a_cycle():
+    node = SimpleNamespace(name="root")
+    node.parent = node
+    assert not trees.holds_data(node)
+    node.tail = SimpleNamespace(values=[np.zeros(2)])
+    assert trees.holds_data(node)

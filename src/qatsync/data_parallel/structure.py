@@ -1,15 +1,13 @@
-"""Taking nested arguments and outputs apart, and putting them together again."""
+"""What counts as a part of an argument or output, and what in_dims or out_dims says of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from qatsync._containers import ATOMS, is_record, parts_of, tensors_within, with_parts
-
-Path = tuple[Any, ...]
+from qatsync._trees import ATOMS, Path, flatten, is_record, label, parts_of, tensors_within, walk
 
 AUTO = "auto"
 
@@ -27,27 +25,20 @@ def children(node: Any) -> dict[Any, Any] | None:
     return dict(vars(node)) if holds_data else None
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    parts = children(node)
-    if parts is None:
-        yield path, node
-    else:
-        for key, part in parts.items():
-            yield from leaves(part, (*path, key))
+def leaves(node: Any, path: Path = ()) -> list[tuple[Path, Any]]:
+    return [((*path, *keys), leaf) for keys, leaf in flatten(node, children)]
 
 
 def tensors(node: Any) -> list[Tensor]:
-    found = (leaf.data if isinstance(leaf, PackedSequence) else leaf for _, leaf in leaves(node))
+    if isinstance(node, Tensor):
+        return [node]
+    found = (v.data if isinstance(v, PackedSequence) else v for _, v in flatten(node, children))
     return [leaf for leaf in found if isinstance(leaf, Tensor)]
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     """Apply a function to every leaf. A structure in which nothing changes is not copied."""
-    parts = children(node)
-    if parts is None:
-        return function(node)
-    mapped = {key: map_leaves(function, part) for key, part in parts.items()}
-    return node if all(mapped[key] is parts[key] for key in parts) else with_parts(node, mapped)
+    return walk(node, lambda _, leaf: function(leaf), children)
 
 
 def move(node: Any, device: torch.device) -> Any:
@@ -67,7 +58,3 @@ def part_specs(spec: Any, parts: dict[Any, Any], path: Path) -> list[Any]:
     if len(spec) != len(parts):
         raise ValueError(f"{len(spec)} dims were given for the {len(parts)} parts of {label(path)}")
     return list(spec)
-
-
-def label(path: Path) -> str:
-    return ".".join(map(str, path))
