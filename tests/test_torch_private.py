@@ -334,3 +334,21 @@ def test_assumed_conditions():
     size = program.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0].node
     conditions = private.assumed_conditions(size)
     assert [all(c.subs(size.expr, n) for c in conditions) for n in (4, 5)] == [True, False]
+
+
+def test_outside_functorch_a_captured_tensor_can_be_written():
+    seen = torch.zeros(())
+
+    def note(x):
+        with private.outside_functorch():
+            seen.copy_(torch.func.debug_unwrap(x).detach().max())
+        return x.sum()
+
+    torch.func.vmap(torch.func.grad(note))(torch.arange(6.0).view(3, 2))
+    assert seen == 5
+
+
+def test_in_dual_level():
+    with torch.autograd.forward_ad.dual_level():
+        assert private.in_dual_level()
+    assert not private.in_dual_level()

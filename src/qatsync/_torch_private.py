@@ -196,6 +196,13 @@ pop_saved_tensors_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 in_functorch_transform = torch._C._are_functorch_transforms_active
+outside_functorch = torch._C._DisableFuncTorch
+
+
+def in_dual_level() -> bool:
+    """Whether tensors may carry the tangents of ``torch.autograd.forward_ad``."""
+    return torch.autograd.forward_ad._current_level >= 0
+
 
 # What a torch function mode sees of pack_padded_sequence and pad_packed_sequence.
 pack_padded_op = torch._pack_padded_sequence

@@ -37,6 +37,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.runs("activation._forward", "activation._backward")
 def test_layouts(device, dtype, by_reference, layout, in_place):
     data = torch.randn(3, 7, 13, 17).to(device, dtype) * 2
     args = data, LAYOUTS[layout], (-1.3, 3.1), UINT8, None, in_place
@@ -47,6 +48,7 @@ def test_layouts(device, dtype, by_reference, layout, in_place):
 @pytest.mark.parametrize(
     "grid", [UINT8, INT8, ActivationFormat(0, 15), ActivationFormat(0, 65535)], ids=str
 )
+@pytest.mark.runs("activation._forward", "activation._backward")
 def test_grids_and_clamps(device, dtype, by_reference, grid, clamp):
     data = torch.randn(4096 + 16).to(device, dtype) * 4
     data[:4] = torch.tensor([0.0, 6.0, -1.0, 1.0])
@@ -55,6 +57,7 @@ def test_grids_and_clamps(device, dtype, by_reference, grid, clamp):
 
 
 @pytest.mark.parametrize("span", [(0.0, 0.0), (2.0, 3.0), (-3.0, -2.0), (-1e-20, 1e-20)])
+@pytest.mark.runs("activation._forward", "activation._backward")
 def test_odd_ranges_and_values(device, by_reference, span):
     data = torch.tensor(
         [math.nan, math.inf, -math.inf, 3e38, -3e38, 0.0, 1e-21, 2.5], device=device
@@ -63,6 +66,7 @@ def test_odd_ranges_and_values(device, by_reference, span):
     assert_same(quantize(*args), by_reference(quantize, *args))
 
 
+@pytest.mark.runs("activation._forward", "activation._backward")
 def test_ties_round_to_even(device, by_reference):
     scale = torch.tensor(3.7) / 255
     data = ((torch.arange(255) + 0.5) * scale).to(device)
@@ -71,11 +75,13 @@ def test_ties_round_to_even(device, by_reference):
 
 
 @pytest.mark.parametrize("data", [[-5.0, -2.0], [2.0, 5.0], [0.0, 0.0]])
+@pytest.mark.runs("activation._forward", "activation._backward")
 def test_observations_of_one_sign(device, data):
     pending = quantize(torch.tensor(data, device=device), lambda x: x, (0.0, 1.0), UINT8)[2]
     assert pending.tolist() == [[-math.inf, -math.inf], [-data[0], data[1]]]
 
 
+@pytest.mark.runs("activation._forward")
 def test_channels_last_is_kept_and_one_bit_is_saved(device):
     x = torch.randn(2, 8, 4, 4, device=device).contiguous(memory_format=torch.channels_last)
     ranges = torch.tensor([[-1.0, 1.0]], device=device)
@@ -84,6 +90,7 @@ def test_channels_last_is_kept_and_one_bit_is_saved(device):
     assert sum(t.nbytes for t in y.grad_fn.saved_tensors if t is not None) == x.numel() // 8
 
 
+@pytest.mark.runs("activation._forward", "activation._backward")
 def test_second_derivative(device, by_reference):
     data = torch.randn(50, device=device)
 
@@ -97,6 +104,7 @@ def test_second_derivative(device, by_reference):
 
 
 @pytest.mark.cuda
+@pytest.mark.runs("activation._forward", "activation._backward")
 def test_more_elements_than_int32_counts(device, by_reference):
     tail = torch.randn(5000, device=device, dtype=torch.bfloat16) * 2
     x = torch.zeros(2**31 + 1001, device=device, dtype=torch.bfloat16)
@@ -112,6 +120,7 @@ def test_more_elements_than_int32_counts(device, by_reference):
 
 
 @pytest.mark.parametrize("clamp", [None, (0.0, 6.0)])
+@pytest.mark.runs("activation._forward", "activation._backward")
 def test_gradient_of_a_learned_range(device, dtype, by_reference, clamp):
     data, grad = torch.randn(2, 9001).to(device, dtype) * 4
 
@@ -130,6 +139,7 @@ def test_gradient_of_a_learned_range(device, dtype, by_reference, clamp):
 
 
 @pytest.mark.cuda
+@pytest.mark.runs("activation._forward")
 def test_near_ties_round_as_the_reference_does(device, by_reference):
     for high in (torch.rand(200) * 10 ** torch.linspace(-6, 6, 200)).tolist():
         ties = (torch.arange(65535, device=device) + 0.5) * (torch.tensor(high) / 65535).item()
@@ -141,9 +151,10 @@ def test_near_ties_round_as_the_reference_does(device, by_reference):
 @pytest.mark.parametrize("clamp", [None, (0.0, math.inf), (-0.1, 0.7)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("precision", [torch.float32, torch.float64])
-def test_the_cpu_shortcut(by_reference, precision, layout, clamp):
+def test_the_cpu_shortcut(by_reference, paths, precision, layout, clamp):
     data = torch.randn(3, 7, 13, 17, dtype=precision) * 2
     data[0, 0, 0, :4] = torch.tensor([0.0, -0.1, 0.7, 3e38], dtype=precision)
     for in_place in (False, True):
         args = data, LAYOUTS[layout], (-1.3, 3.1), UINT8, clamp, in_place
         assert_same(quantize(*args), by_reference(quantize, *args))
+    assert paths == ["cpu", "cpu"]

@@ -9,7 +9,10 @@ import qatsync
 from qatsync.backends import compiled_silu
 from tests.models import step
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's, on NaN
+    pytest.mark.runs("gated._forward", "gated._backward"),
+]
 
 
 def block(device, dtype, in_place):

@@ -7,6 +7,7 @@ from qatsync.backends import dispatch
 
 
 @pytest.mark.parametrize("channels", [3, 700])
+@pytest.mark.runs("statistics._move")
 def test_matches_the_reference(device, by_reference, channels):
     running, batch = torch.rand(2, 2, channels, device=device)
     batch[0, 0], batch[1, 1] = math.nan, math.inf

@@ -15,15 +15,17 @@ def gradients(model):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_step_matches_the_reference(device, by_reference, frozen, monkeypatch):
-    activation = pytest.importorskip("qatsync.backends.triton.activation")
+@pytest.mark.runs("activation._forward", "activation._backward", "weight._forward")
+def test_a_step_matches_the_reference(device, by_reference, frozen, paths):
     x = torch.randn(4, 3, 8, 8, device=device)
     model = qatsync.prepare(Residual().to(device), x)
     qatsync.freeze(model, ranges=False, batch_norm=frozen)
-    twin, launches, launch = copy.deepcopy(model), [], activation.launch
-    monkeypatch.setattr(activation, "launch", lambda *a: launches.append(launch(*a)))
+    twin, sites = copy.deepcopy(model), len(qatsync.ranges(model))
+    paths.clear()
     assert step(model, 1.5 * x) == pytest.approx(by_reference(step, twin, 1.5 * x), rel=1e-3)
-    assert len(launches) == 2 * len(qatsync.ranges(model)) - 1  # the input needs no gradient
+    assert paths.count("activation._forward") == sites
+    assert paths.count("activation._backward") == sites - 1  # the input needs no gradient
+    assert ("weight._backward" if frozen else "statistics._move") in paths
     assert relative_error(gradients(model), gradients(twin)) < 0.01
     torch.testing.assert_close(model.qatsync_ranges, twin.qatsync_ranges, rtol=1e-2, atol=1e-4)
 
@@ -32,7 +34,8 @@ def test_a_step_matches_the_reference(device, by_reference, frozen, monkeypatch)
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("name", ["mobilenet_v2", "tf_efficientnet", "vit"])
-def test_autocast_steps_never_wait_for_the_gpu(name, frozen, precision):
+@pytest.mark.runs("activation._forward", "activation._backward", "weight._forward")
+def test_autocast_steps_never_wait_for_the_gpu(device, name, frozen, precision):
     x = KINDS[name].example(8)[0].cuda().contiguous(memory_format=torch.channels_last)
     model = qatsync.prepare(KINDS[name].build().to("cuda", memory_format=torch.channels_last), x)
     qatsync.freeze(model, ranges=False, batch_norm=frozen)
@@ -52,7 +55,8 @@ def test_autocast_steps_never_wait_for_the_gpu(name, frozen, precision):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_whole_step_replays_from_a_cuda_graph(frozen):
+@pytest.mark.runs("activation._forward", "activation._backward", "weight._forward")
+def test_a_whole_step_replays_from_a_cuda_graph(device, frozen):
     x = torch.randn(4, 3, 8, 8, device="cuda")
     model = qatsync.prepare(Residual().cuda(), x)
     qatsync.freeze(model, ranges=False, batch_norm=frozen)
@@ -78,6 +82,7 @@ def test_a_whole_step_replays_from_a_cuda_graph(frozen):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-2, atol=1e-3)
 
 
+@pytest.mark.runs("activation._forward", "activation._backward", "weight._forward")
 def test_gradient_penalty_through_a_folded_layer(device, by_reference):
     x = torch.randn(4, 3, 8, 8, device=device, requires_grad=True)
     model = qatsync.prepare(Residual().to(device), x.detach())
@@ -95,7 +100,8 @@ def test_gradient_penalty_through_a_folded_layer(device, by_reference):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("frozen", [False, True])
-def test_the_compilers_own_cuda_graphs_follow_the_eager_model(frozen):
+@pytest.mark.runs("gated._forward")
+def test_the_compilers_own_cuda_graphs_follow_the_eager_model(device, frozen):
     torch.compiler.reset()
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(inplace=True), nn.Conv2d(8, 4, 1)
     x = torch.randn(16, 3, 8, 8, device="cuda").contiguous(memory_format=torch.channels_last)

@@ -16,6 +16,7 @@ def weight_of(shape, device, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.runs("weight._forward")
 def test_rounding_is_exact(device, dtype, by_reference, shape):
     weight = weight_of(shape, device, dtype).requires_grad_()
     rounded, _ = dispatch.layer_parameters(weight, None, GRID, None)
@@ -29,6 +30,7 @@ def test_rounding_is_exact(device, dtype, by_reference, shape):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("with_bias", "affine"), [(True, True), (False, True), (False, False)])
+@pytest.mark.runs("weight._forward", "weight._backward")
 def test_folding(device, by_reference, shape, with_bias, affine):
     weight = weight_of(shape, device).requires_grad_()
     bias, gamma, beta = (
@@ -49,13 +51,13 @@ def test_folding(device, by_reference, shape, with_bias, affine):
 
 @pytest.mark.parametrize("full_range", [False, True])
 @pytest.mark.parametrize(("shape", "size"), [((37, 96), 32), ((3, 16), 16), ((3, 4096), 2048)])
+@pytest.mark.runs("groups._forward")
 def test_groups_are_exact(device, dtype, by_reference, shape, size, full_range):
     grid = WeightFormat(4, 7, 0, size, full_range=full_range)
     weight = weight_of(shape, device, dtype)
     weight[1] = weight[1].abs() + 1
     rounded, _ = dispatch.layer_parameters(weight.requires_grad_(), None, grid, None)
     expected, _ = by_reference(dispatch.layer_parameters, weight, None, grid, None)
-    assert type(rounded.grad_fn) is not type(expected.grad_fn)
     assert torch.equal(rounded, expected)
     grad = torch.randn_like(weight)
     assert torch.equal(torch.autograd.grad(rounded, weight, grad)[0], grad)

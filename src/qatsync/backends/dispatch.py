@@ -1,13 +1,15 @@
 """Fake quantization by the fastest route: Triton, a shortcut on the CPU, or the reference."""
 
 import functools
-import importlib.util
+import importlib
 from types import ModuleType
 
 import torch
 from torch import Tensor, nn
 
+from qatsync import _torch_private as private
 from qatsync.backends import cpu
+from qatsync.backends.availability import triton_runs_on
 from qatsync.backends.compiled import CompiledSites
 from qatsync.formats import reference
 from qatsync.formats.learned import GAIN, Clip
@@ -16,7 +18,6 @@ from qatsync.formats.specs import ActivationFormat, WeightFormat
 
 _KERNEL_DEVICE = "cuda"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 @functools.cache
@@ -31,10 +32,11 @@ def _kernels_take(x: Tensor) -> bool:
 def _suits_kernels(x: Tensor) -> bool:
     return (
         (x.is_cuda if _KERNEL_DEVICE == "cuda" else x.device.type == _KERNEL_DEVICE)
-        and _HAS_TRITON
         and x.dtype in _KERNEL_DTYPES
         and type(x) in (Tensor, nn.Parameter)
         and x.numel() > 0
+        and not reference.is_transformed()
+        and triton_runs_on(x.get_device())
     )
 
 
@@ -46,6 +48,7 @@ def _host_takes(x: Tensor, ranges: Tensor) -> bool:
         and x.dtype == ranges.dtype
         and type(x) is Tensor
         and x.numel() > 0
+        and not reference.is_transformed()
     )
 
 
@@ -121,6 +124,14 @@ def dynamic_activation(x: Tensor, grid: ActivationFormat) -> Tensor:
 
 
 def observe(x: Tensor, pending: Tensor, row: int) -> None:
+    if reference.is_transformed():
+        # torch.func forbids writes to outside tensors. Under its wrappers is the whole batch.
+        with private.outside_functorch():
+            return _observe(torch.func.debug_unwrap(x), pending, row)
+    _observe(x, pending, row)
+
+
+def _observe(x: Tensor, pending: Tensor, row: int) -> None:
     pending[row] = torch.maximum(pending[row], reference.extremes(x).to(pending))
 
 

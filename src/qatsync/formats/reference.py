@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from qatsync import _torch_private as private
 from qatsync.formats.learned import GAIN, Clip
 from qatsync.formats.specs import ActivationFormat, WeightFormat
 
@@ -66,7 +67,14 @@ def extremes(x: Tensor) -> Tensor:
 
 def _host_can_look(x: Tensor) -> bool:
     """Whether branching on a value is free, so that passes for rare cases can be skipped."""
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+    return x.device.type == "cpu" and not (torch.compiler.is_compiling() or is_transformed())
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func`` or forward-mode autograd is at work. They follow only plain ops."""
+    return not torch.compiler.is_compiling() and (
+        private.in_functorch_transform() or private.in_dual_level()
+    )
 
 
 def memory_order(x: Tensor) -> list[int]:
@@ -155,7 +163,23 @@ def steps_over(span: Tensor, grid: ActivationFormat) -> list[Tensor]:
 def round_to(
     x: Tensor, steps: list[Tensor], log_scale_delta: Tensor | None, clamp: Clamp | None
 ) -> Tensor:
+    if is_transformed():
+        return _round_in_plain_ops(clamped(x, clamp), steps, log_scale_delta)
     return _FakeQuantize.apply(x, *steps, log_scale_delta, clamp)
+
+
+def _round_in_plain_ops(x: Tensor, steps: list[Tensor], log_scale_delta: Tensor | None) -> Tensor:
+    """``_FakeQuantize`` as the rounded value plus zeros that carry the derivatives."""
+    scale, low, high, limit = (each.detach() for each in steps)
+    given = x.detach()
+    quantized = given.abs() < limit
+    kept, passes = _within(torch.round(widened(given) / scale), low, high)
+    y = (kept * scale).to(x.dtype)
+    zero = torch.where(passes, x - given, 0.0)
+    if log_scale_delta is not None:
+        slope = torch.where(quantized, torch.where(passes, y - given, y), 0.0)
+        zero = zero + widened(slope) * (log_scale_delta - log_scale_delta.detach()) / GAIN
+    return torch.where(quantized, y + zero.to(x.dtype), x)
 
 
 def own_spans(x: Tensor, grid: ActivationFormat) -> Tensor:

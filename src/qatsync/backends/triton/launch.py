@@ -3,42 +3,69 @@
 from typing import Any
 
 import torch
+import triton
 from triton.runtime import driver
 
+_ROCM = torch.version.hip is not None
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def launch(
-    kernel: Any, programs: int, args: tuple[Any, ...], constants: tuple[Any, ...], warps: int = 4
+    kernel: Any,
+    programs: int,
+    args: tuple[Any, ...],
+    constants: tuple[Any, ...],
+    warps: int = 4,
+    device: int | None = None,
 ) -> None:
-    """Run ``kernel(*args, *constants)`` on the device of ``args[0]``.
+    """Run ``kernel(*args, *constants)`` on ``device``, which by default is that of ``args[0]``.
 
     Triton works out on every call which build fits the arguments. This asks it once for each
-    combination of what builds differ in: types, and whether numbers and addresses are round.
+    combination of their traits.
     """
-    device = args[0].get_device()
+    if device is None:
+        device = args[0].get_device()
     if device < 0:  # Triton's interpreter
         kernel[(programs,)](*args, *constants)
         return
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return launch(kernel, programs, args, constants, warps)
-    traits: list[Any] = [id(kernel), device, constants, warps]
-    values = []
-    for arg in args:
-        kind = type(arg)
-        if kind is int:
-            traits.append((arg == 1, arg % 16 == 0, arg < 2**31))
-        elif arg is None or kind is float:
-            traits.append(kind)
-        else:
-            dtype, arg = arg.dtype, arg.data_ptr()
-            traits.append((dtype, arg % 16 == 0))
-        values.append(arg)
-    key = tuple(traits)
+            return launch(kernel, programs, args, constants, warps, device)
+    traits, values = traits_and_values(args)
+    key = id(kernel), device, constants, warps, *traits
     if (build := _compiled.get(key)) is None:
         _compiled[key] = kernel[(programs,)](*args, *constants, num_warps=warps)
         return
     # As torch's own compiler launches: without the hooks of Triton's profiler.
     where = driver.active.get_current_stream(device), build.function, build.packed_metadata
     build.run(programs, 1, 1, *where, None, None, None, *values, *constants)
+
+
+def traits_and_values(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """All that Triton specializes a build on, and the arguments with tensors as addresses."""
+    traits: list[Any] = []
+    values = []
+    for arg in args:
+        kind = type(arg)
+        if kind is int:
+            traits.append((arg == 1, arg % 16 == 0, -(2**31) <= arg < 2**31))
+        elif arg is None or kind is float:
+            traits.append(kind)
+        else:
+            # On ROCm, a build for storage under 2 GiB addresses it with 32 bits.
+            small = _ROCM and arg.untyped_storage().size() < 2**31
+            dtype, arg = arg.dtype, arg.data_ptr()
+            traits.append((dtype, arg % 16 == 0, small))
+        values.append(arg)
+    return traits, values
+
+
+@triton.jit
+def _empty(unused: int) -> None:
+    pass
+
+
+def launch_empty_kernel(device: int) -> None:
+    """Build a kernel, and run it from the cache too. It touches no memory and waits for nothing."""
+    for _ in range(2):
+        launch(_empty, 1, (0,), (), device=device)
