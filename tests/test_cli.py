@@ -4,13 +4,13 @@ import signal
 import subprocess
 import sys
 import time
-import warnings
 
 import psutil
 import pytest
 import torch
 
 from qatsync import cli
+from tests import torchscript
 from tests.train.helpers import MODELS, arguments, load, make_folder, results, tiny, train
 
 QATSYNC = [sys.executable, "-m", "qatsync"]
@@ -22,8 +22,7 @@ def two_inputs():
 
 
 def scripted():
-    with warnings.catch_warnings(action="ignore"):
-        return torch.jit.script(tiny(3))
+    return torchscript.scripted(tiny(3))
 
 
 def one_batch():

@@ -18,6 +18,7 @@ import qatsync
 from qatsync._torch_private import mode_count
 from tests.model.helpers import Net, assert_same, calibrated, conv, images, in_float, sites
 from tests.models import KINDS, Residual, relative_error
+from tests.torchscript import scripted
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")
 
@@ -232,7 +233,7 @@ def test_backward_hooks_see_gradients(model):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_part_is_listed_as_float():
-    model = nn.Sequential(conv(), torch.jit.script(nn.Sequential(conv(), nn.ReLU())), conv())
+    model = nn.Sequential(conv(), scripted(nn.Sequential(conv(), nn.ReLU())), conv())
     calibrated(model, x := images())
     assert list(qatsync.summary(model).left_in_float) == ["1.0.weight"]
     assert 0 < relative_error(model(x), in_float(model, x)) < 0.05

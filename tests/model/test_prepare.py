@@ -13,6 +13,7 @@ import qatsync
 from qatsync._torch_private import mode_count
 from tests.model.helpers import Net, assert_same, calibrated, conv, images, in_float, snapshot
 from tests.models import Residual, relative_error, step
+from tests.torchscript import scripted
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")
 
@@ -56,7 +57,7 @@ def test_bad_input_is_named_and_changes_nothing(options, error, message):
         (lambda: F.relu, TypeError, "expected a torch.nn.Module, not a function"),
         (lambda: nn.LazyConv2d(3, 1), ValueError, "weight is lazy"),
         (lambda: conv(device="meta"), ValueError, "weight is on the meta device"),
-        (lambda: torch.jit.script(conv()), TypeError, "TorchScript"),
+        (lambda: scripted(conv()), TypeError, "TorchScript"),
         (lambda: qatsync.prepare(conv(), images()), ValueError, "this model is already prepared"),
         (
             lambda: nn.Sequential(qatsync.prepare(conv(), images())),

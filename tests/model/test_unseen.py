@@ -17,6 +17,7 @@ from tests.model.helpers import (
     notices,
     trained_norm,
 )
+from tests.torchscript import scripted
 
 
 def _zero_a_channel(m, x):
@@ -86,7 +87,7 @@ def _scripted():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("reader", [_scripted, lambda: torch.jit.script(nn.Tanh())])
+@pytest.mark.parametrize("reader", [_scripted, lambda: scripted(nn.Tanh())])
 def test_torchscript_may_read_what_goes_to_a_batch_norm(reader):
     def build(read):
         torch.manual_seed(0)
