@@ -7,7 +7,8 @@ from triton.testing import do_bench
 
 from qatsync.backends import dispatch
 from qatsync.backends.triton import activation
-from qatsync.formats.specs import ActivationFormat
+from qatsync.formats.integer import Integer
+from qatsync.formats.scaled import ActivationFormat
 
 
 def ratios(dtype, clamp):
@@ -17,7 +18,7 @@ def ratios(dtype, clamp):
 
     def forward():
         pending.fill_(-math.inf)  # as after a commit, when the atomics are busiest
-        return dispatch.activation(x, ranges, pending, 0, ActivationFormat(0, 255), clamp)
+        return dispatch.activation(x, ranges, pending, 0, ActivationFormat(Integer(0, 255)), clamp)
 
     y, grad = forward(), torch.randn_like(x)
     bits = y.grad_fn.saved_tensors[0]

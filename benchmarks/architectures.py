@@ -17,7 +17,6 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +32,7 @@ import qatsync
 from qatsync._torch_private import tree_leaves
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.state import computing_with
+from tests.models import widened
 
 
 class Architecture(NamedTuple):
@@ -297,13 +297,11 @@ def relative_error(actual, expected):
 class SixteenBits(Quantizer):
     """The same sites, ranges and folding, with 256 times as many codes."""
 
-    def activation(self, frame, site, *args):
-        grid = replace(site.grid, qmin=site.grid.qmin * 256, qmax=site.grid.qmax * 256)
-        return super().activation(frame, replace(site, grid=grid), *args)
+    def activation(self, context, site, *args):
+        return super().activation(context, widened(site, 256), *args)
 
-    def parameters(self, frame, step, *args):
-        grid = replace(step.weight, qmax=step.weight.qmax * 256)
-        return super().parameters(frame, replace(step, weight=grid), *args)
+    def weight(self, context, site, *args):
+        return super().weight(context, widened(site, 256), *args)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Small, unmodified models of every kind that qatsync promises to take."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -166,3 +167,10 @@ def step(model, *args, lr=0.01, **kwargs):
     loss.backward()
     optimizer.step()
     return loss.item()
+
+
+def widened(site, factor):
+    """The site with so many times as many integer codes."""
+    number = site.format.number
+    number = replace(number, qmin=number.qmin * factor, qmax=number.qmax * factor)
+    return replace(site, format=replace(site.format, number=number))

@@ -8,11 +8,12 @@ from qatsync.data_parallel import DataParallel
 from qatsync.exporters import export, load
 from qatsync.formats.recipe import Recipe
 from qatsync.formats.specs import Activations, Weights
-from qatsync.planning.summary import summary
 from qatsync.reporting import report
+from qatsync.runtime.weights import quantized_weights
 from qatsync.training.commit import discard_observations, update_ranges
-from qatsync.training.controls import disabled, freeze, ranges, unfreeze
+from qatsync.training.controls import disabled, freeze, ranges, summary, unfreeze
 from qatsync.training.prepare import prepare
+from qatsync.training.refresh import refresh, unprepare
 
 __all__ = [
     "Activations",
@@ -28,10 +29,13 @@ __all__ = [
     "freeze",
     "load",
     "prepare",
+    "quantized_weights",
     "ranges",
     "reestimate_batch_norm",
+    "refresh",
     "report",
     "summary",
     "unfreeze",
+    "unprepare",
     "update_ranges",
 ]

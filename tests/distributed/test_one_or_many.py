@@ -69,15 +69,15 @@ def test_ranks_match_each_other_and_one_process(size, name):
 
 
 def without_one_sync(_rank, part):
+    from qatsync.distributed import batch_norm
     from qatsync.distributed.workers import Workers
-    from qatsync.runtime import steps
     from qatsync.training import commit
 
     if part == "ranges":
         commit._from_all_workers = lambda root: (root._qatsync_pending, None)
     else:
-        synced = steps.synced.batch_norm
-        steps.synced.batch_norm = lambda *a: synced(*a[:4], Workers(alone=True), *a[5:])
+        synced = batch_norm.batch_norm
+        batch_norm.batch_norm = lambda *a: synced(*a[:4], Workers(alone=True), *a[5:])
     return stacked(train(Run(steps=2)))
 
 

@@ -139,7 +139,7 @@ class _Follower(Quantizer):
     def activation(self, frame, site, x, clamp=None, in_place=False):
         y = super().activation(frame, site, x, clamp, in_place)
         span = frame.root.qatsync_ranges[site.row]
-        scale, zero_point, usable = reference.scale_and_zero_point(span, site.grid)
+        scale, zero_point, usable = reference.scale_and_zero_point(span, site.format)
         if not usable:
             return y
         own = torch.round(y / scale) + zero_point

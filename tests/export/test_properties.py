@@ -38,7 +38,7 @@ def _round_trip(x, scale, zero_point, **attributes):
 @pytest.mark.parametrize("bits", [4, 8, 16])
 @pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
 def test_activations_round_exactly_as_quantize_linear(target, bits):
-    grid = TARGETS[target].activation_grid(Activations(bits), 1)
+    grid = TARGETS[target].activation_format(Activations(bits), 1)
     dtype = helper.tensor_dtype_to_np_dtype(
         getattr(onnx.TensorProto, f"{'INT' if grid.symmetric else 'UINT'}{bits}")
     )
@@ -58,7 +58,7 @@ def test_weights_round_exactly_as_quantize_linear(per):
     for _ in range(40):
         axis, target = rng.randrange(2), rng.choice(list(TARGETS.values()))
         weight = torch.randn(32, 48) * 10 ** rng.uniform(-8, 4)
-        grid = target.weight_grid(Weights(rng.randint(2, 8), per, 16), axis, weight.shape)
+        grid = target.weight_format(Weights(rng.randint(2, 8), per, 16), axis, weight.shape)
         scale = reference.quantize_weight(weight, grid)[1].squeeze()
         attributes = {"axis": 1 - axis, "block_size": 16} if per == "group" else {"axis": axis}
         expected = _round_trip(weight, scale, np.zeros(scale.shape, np.int8), **attributes)

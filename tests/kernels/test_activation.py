@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from qatsync.backends import dispatch
+from qatsync.formats.integer import Integer
 from qatsync.formats.reference import widened
-from qatsync.formats.specs import ActivationFormat
+from qatsync.formats.scaled import ActivationFormat
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 
-UINT8, INT8 = ActivationFormat(0, 255), ActivationFormat(-128, 127)
+UINT8, INT8 = ActivationFormat(Integer(0, 255)), ActivationFormat(Integer(-128, 127))
 LAYOUTS = {
     "contiguous": lambda x: x,
     "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
@@ -46,7 +47,9 @@ def test_layouts(device, dtype, by_reference, layout, in_place):
 
 @pytest.mark.parametrize("clamp", [None, (0.0, math.inf), (0.0, 6.0), (-1.0, 1.0)])
 @pytest.mark.parametrize(
-    "grid", [UINT8, INT8, ActivationFormat(0, 15), ActivationFormat(0, 65535)], ids=str
+    "grid",
+    [UINT8, INT8, ActivationFormat(Integer(0, 15)), ActivationFormat(Integer(0, 65535))],
+    ids=str,
 )
 @pytest.mark.runs("activation._forward", "activation._backward")
 def test_grids_and_clamps(device, dtype, by_reference, grid, clamp):
@@ -131,7 +134,14 @@ def test_gradient_of_a_learned_range(device, dtype, by_reference, clamp):
         )
         ranges = torch.tensor([[-1.0, 3.0]], device=device)
         y = dispatch.activation(
-            x.clone(), ranges, None, 0, ActivationFormat(0, 15), clamp, True, log_scale_delta
+            x.clone(),
+            ranges,
+            None,
+            0,
+            ActivationFormat(Integer(0, 15)),
+            clamp,
+            True,
+            log_scale_delta,
         )
         return torch.autograd.grad(y, [x, log_scale_delta], grad)
 
@@ -144,7 +154,13 @@ def test_near_ties_round_as_the_reference_does(device, by_reference):
     for high in (torch.rand(200) * 10 ** torch.linspace(-6, 6, 200)).tolist():
         ties = (torch.arange(65535, device=device) + 0.5) * (torch.tensor(high) / 65535).item()
         data = torch.cat([ties.nextafter(0 * ties), ties, ties.nextafter(2 * ties)])
-        args = data, torch.tensor([[0.0, high]], device=device), None, 0, ActivationFormat(0, 65535)
+        args = (
+            data,
+            torch.tensor([[0.0, high]], device=device),
+            None,
+            0,
+            ActivationFormat(Integer(0, 65535)),
+        )
         assert torch.equal(dispatch.activation(*args), by_reference(dispatch.activation, *args))
 
 

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from qatsync.backends import dispatch
+from qatsync.formats.integer import Integer
 from qatsync.formats.reference import Norm
-from qatsync.formats.specs import WeightFormat
+from qatsync.formats.scaled import WeightFormat
 
-GRID = WeightFormat(8, 64, 0)
+GRID = WeightFormat(Integer(-64, 64), 0)
 SHAPES = [(5, 3, 3, 3), (4, 1, 1, 1), (3, 1500), (2, 130, 3, 3)]
 
 
@@ -53,7 +54,7 @@ def test_folding(device, by_reference, shape, with_bias, affine):
 @pytest.mark.parametrize(("shape", "size"), [((37, 96), 32), ((3, 16), 16), ((3, 4096), 2048)])
 @pytest.mark.runs("groups._forward")
 def test_groups_are_exact(device, dtype, by_reference, shape, size, full_range):
-    grid = WeightFormat(4, 7, 0, size, full_range=full_range)
+    grid = WeightFormat(Integer(-7 - full_range, 7), 0, size)
     weight = weight_of(shape, device, dtype)
     weight[1] = weight[1].abs() + 1
     rounded, _ = dispatch.layer_parameters(weight.requires_grad_(), None, grid, None)

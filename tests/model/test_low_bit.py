@@ -12,7 +12,8 @@ from torch.nn import functional as F
 import qatsync
 from qatsync import Activations, Recipe, Weights
 from qatsync.formats import learned, reference
-from qatsync.formats.specs import ActivationFormat, WeightFormat
+from qatsync.formats.integer import Integer
+from qatsync.formats.scaled import ActivationFormat, StoredScales, WeightFormat
 from tests.containers import CONTAINERS
 from tests.model.helpers import Net
 from tests.models import Residual, relative_error, step
@@ -35,7 +36,7 @@ def test_an_activations_gradients_are_those_of_lsq():
     )
     span = x.new_tensor([-1.0, 2.75])
     ours = reference.fake_quantize(
-        x.requires_grad_(), span, ActivationFormat(0, 15), log_scale_delta
+        x.requires_grad_(), span, ActivationFormat(Integer(0, 15)), log_scale_delta
     )
     actual = torch.autograd.grad(ours, [x, log_scale_delta], grad)
     expected = torch.autograd.grad(lsq(x, log_scale, -4, 11), [x, log_scale], grad)
@@ -47,7 +48,10 @@ def test_a_weights_gradients_are_those_of_lsq(axis, group):
     weight, grad = (torch.randn(32, 48, dtype=torch.float64) for _ in range(2))
     ratio = torch.rand(1 if axis is None else weight.shape[axis], dtype=torch.float64) / 2 + 0.4
     log_scale_delta = torch.zeros_like(ratio, requires_grad=True)
-    grid, clip = WeightFormat(4, 7, axis, group, True), learned.Clip(ratio, log_scale_delta)
+    grid, clip = (
+        WeightFormat(Integer(-7, 7), axis, group, True),
+        StoredScales(ratio, log_scale_delta),
+    )
     ours = reference.fake_quantize_weight(weight.requires_grad_(), grid, clip)
     rows = (weight.T if axis == 1 else weight).reshape(len(ratio), -1)
     rows = rows.view(len(ratio), -1, group or rows.shape[1])

@@ -2,7 +2,6 @@
 
 import copy
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import qatsync
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.state import computing_with
 from tests.model.helpers import conv, gradients, images, trained_norm
-from tests.models import relative_error
+from tests.models import relative_error, widened
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")
 
@@ -58,13 +57,11 @@ class RandomNetwork(nn.Module):
 
 
 class FineGrids(Quantizer):
-    def activation(self, frame, site, *args):
-        grid = replace(site.grid, qmin=site.grid.qmin * 2**28, qmax=site.grid.qmax * 2**28)
-        return super().activation(frame, replace(site, grid=grid), *args)
+    def activation(self, context, site, *args):
+        return super().activation(context, widened(site, 2**28), *args)
 
-    def parameters(self, frame, step, *args):
-        step = replace(step, weight=replace(step.weight, qmax=2**36))
-        return super().parameters(frame, step, *args)
+    def weight(self, context, site, *args):
+        return super().weight(context, widened(site, 2**30), *args)
 
 
 @pytest.mark.parametrize("seed", range(40))

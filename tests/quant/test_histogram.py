@@ -3,7 +3,8 @@ import torch
 
 from qatsync.algorithms import histogram
 from qatsync.formats import reference
-from qatsync.formats.specs import ActivationFormat
+from qatsync.formats.integer import Integer
+from qatsync.formats.scaled import ActivationFormat
 
 SHAPES = {
     "normal": lambda: torch.randn(20_000),
@@ -38,10 +39,10 @@ def test_percentiles_are_within_a_bin_of_the_exact_ones(name):
 @pytest.mark.parametrize(
     "grid",
     [
-        ActivationFormat(0, 15),
-        ActivationFormat(-8, 7),
-        ActivationFormat(0, 255),
-        ActivationFormat(0, 65535),
+        ActivationFormat(Integer(0, 15)),
+        ActivationFormat(Integer(-8, 7)),
+        ActivationFormat(Integer(0, 255)),
+        ActivationFormat(Integer(0, 65535)),
     ],
     ids=str,
 )

@@ -64,10 +64,10 @@ def test_overrides_come_before_the_recipe_of_the_ends():
 def test_two_products_of_the_default_target_fit_in_16_bits():
     target = get_target("onnxruntime")
     activation, weight = (
-        target.activation_grid(Activations(), 1),
-        target.weight_grid(Weights(), 0, ()),
+        target.activation_format(Activations(), 1),
+        target.weight_format(Weights(), 0, ()),
     )
-    assert 2 * activation.qmax * weight.qmax < 2**15
+    assert 2 * activation.number.qmax * weight.number.qmax < 2**15
 
 
 @pytest.mark.parametrize(
@@ -75,5 +75,5 @@ def test_two_products_of_the_default_target_fit_in_16_bits():
     [(0, (5, 64), 32), (1, (64, 5), 32), (0, (64, 5), None), (0, (5, 64, 1), None)],
 )
 def test_groups_need_a_matrix_whose_inputs_they_divide(axis, shape, size):
-    grid = get_target("onnxruntime").weight_grid(Weights(4, "group"), axis, shape)
+    grid = get_target("onnxruntime").weight_format(Weights(4, "group"), axis, shape)
     assert grid.group_size == size

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from qatsync.formats import reference
-from qatsync.formats.specs import ActivationFormat, WeightFormat
+from qatsync.formats.integer import Integer
+from qatsync.formats.scaled import ActivationFormat, WeightFormat
 
-UINT8, INT8 = ActivationFormat(0, 255), ActivationFormat(-128, 127)
+UINT8, INT8 = ActivationFormat(Integer(0, 255)), ActivationFormat(Integer(-128, 127))
 
 
 def by_onnx_runtime(x, scale, zero_point, axis=0):
@@ -47,7 +48,7 @@ def test_activations_match_quantize_linear(seed, grid):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_weights_match_quantize_linear(axis, qmax):
     weight = torch.randn(9, 7, 3) * 10 ** torch.randn(9, 7, 1)
-    grid = WeightFormat(8, qmax, axis)
+    grid = WeightFormat(Integer(-qmax, qmax), axis)
     codes, scale = reference.quantize_weight(weight, grid)
     zeros = torch.zeros(scale.numel(), dtype=torch.int8)
     expected_codes, expected = by_onnx_runtime(weight, scale.flatten(), zeros, axis)
@@ -63,7 +64,9 @@ def test_ties_go_to_even_codes():
 
 
 @pytest.mark.parametrize(
-    "grid", [UINT8, INT8, ActivationFormat(0, 15), ActivationFormat(0, 65535)], ids=str
+    "grid",
+    [UINT8, INT8, ActivationFormat(Integer(0, 15)), ActivationFormat(Integer(0, 65535))],
+    ids=str,
 )
 @pytest.mark.parametrize("span", [(-1.3, 7.7), (2.0, 5.0), (-5.0, -2.0), (3.0, 3.0)])
 def test_zero_is_exact_and_the_error_is_half_a_step(span, grid):
@@ -113,13 +116,17 @@ def test_each_group_has_its_own_scale(axis):
     weight = torch.randn(3, 4, 16) * 10 ** torch.arange(4.0)[:, None]
     scale = weight.abs().amax(2, keepdim=True) / 7
     expected, weight = ((weight / scale).round() * scale).flatten(1), weight.flatten(1)
-    actual = reference.fake_quantize_weight(weight.movedim(0, axis), WeightFormat(4, 7, axis, 16))
+    actual = reference.fake_quantize_weight(
+        weight.movedim(0, axis), WeightFormat(Integer(-7, 7), axis, 16)
+    )
     torch.testing.assert_close(actual.movedim(axis, 0), expected)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-44, 1e-30, 1e38])
 def test_extreme_weights_have_a_positive_finite_scale(size):
-    codes, scale = reference.quantize_weight(torch.full((2, 3), size), WeightFormat(8, 127, 0))
+    codes, scale = reference.quantize_weight(
+        torch.full((2, 3), size), WeightFormat(Integer(-127, 127), 0)
+    )
     assert (scale > 0).all()
     assert (codes * scale).isfinite().all()
     assert codes.abs().max() <= 127
@@ -135,7 +142,7 @@ def test_statistics_skip_only_the_channels_that_are_not_finite():
 def test_full_range_groups_turn_the_extra_code_to_their_largest_weight():
     weight = torch.zeros(4, 16)
     weight[:3, :2] = torch.tensor([[-8.0, 3.0], [16.0, -6.0], [7.0, -7.0]])
-    codes, scale = reference.quantize_weight(weight, WeightFormat(4, 7, 0, 16, full_range=True))
+    codes, scale = reference.quantize_weight(weight, WeightFormat(Integer(-8, 7), 0, 16))
     assert scale.flatten()[:3].tolist() == [1, -2, 1]
     assert codes[:, 0, :2].tolist() == [[-8, 3], [-8, 3], [7, -7], [0, 0]]
 
@@ -144,9 +151,9 @@ def test_full_range_groups_turn_the_extra_code_to_their_largest_weight():
 def test_full_range_groups_clip_nothing_and_round_better(qmax):
     weight, errors = torch.randn(256, 64), []
     for full_range in (False, True):
-        grid = WeightFormat(4, qmax, 0, 32, full_range=full_range)
+        grid = WeightFormat(Integer(-qmax - full_range, qmax), 0, 32)
         codes, scale = reference.quantize_weight(weight, grid)
-        assert (codes.min(), codes.max()) == (grid.qmin, qmax)
+        assert (codes.min(), codes.max()) == (grid.number.qmin, qmax)
         error = codes * scale - weight.view(256, 2, 32)
         assert (error.abs() <= 0.5001 * scale.abs()).all()
         errors.append(error.square().mean())

@@ -15,11 +15,11 @@ from qatsync.backends import dispatch
 from qatsync.capture.preserve import modes_kept
 from qatsync.formats import ranges, reference
 from qatsync.formats.reference import Clamp, Norm
-from qatsync.planning.plan import ActivationSite, OpPlan
-from qatsync.runtime.frame import Frame
+from qatsync.ops.sites import ActivationSite, WeightSite
 from qatsync.runtime.notices import some
-from qatsync.runtime.quantizer import Quantizer, clip_of
+from qatsync.runtime.quantizer import Context, Quantizer, stored_scales
 from qatsync.runtime.state import Root, computing_with, roots
+from qatsync.runtime.tables import Tables
 from qatsync.training import agreement
 from qatsync.training.blocks import block
 
@@ -33,7 +33,7 @@ class _Calibration(Quantizer):
 
     quantizes = False
 
-    def enter(self, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, root: Tables, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The last row is for the model's inputs, since biases make sites non-zero whatever comes.
         # The compiler cannot follow a walk through attributes.
         walk = tensors_in if torch.compiler.is_compiling() else all_tensors
@@ -43,28 +43,38 @@ class _Calibration(Quantizer):
 
     def activation(
         self,
-        frame: Frame,
+        context: Context,
         site: ActivationSite,
         x: Tensor,
         clamp: Clamp | None = None,
         in_place: bool = False,
     ) -> Tensor:
-        x, counts = reference.clamped(x, clamp, in_place), frame.root._qatsync_counts
-        if site.grid.dynamic_dims:
+        x, counts = reference.clamped(x, clamp, in_place), context.root._qatsync_counts
+        if site.format.dynamic_dims:
             return x
-        dispatch.observe(x, frame.root._qatsync_seen, site.row)
+        dispatch.observe(x, context.root._qatsync_seen, site.row)
         if counts.shape[1] == histogram.BINS:
             within = x.clamp(*site.limits).where(x.isfinite(), x)
             counts[site.row] += histogram.count(within).to(counts.device)
         return x
 
-    def parameters(
-        self, frame: Frame, step: OpPlan, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    def weight(
+        self,
+        context: Context,
+        site: WeightSite,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Norm | None,
     ) -> tuple[Tensor, Tensor | None]:
-        if step.weight and step.clips and weight.numel() and clip_of(frame, step, weight):
-            best = frame.root._qatsync_best_clips[step.clips.start : step.clips.stop]
+        if (
+            site.clips
+            and not site.pinned
+            and weight.numel()
+            and stored_scales(context, site, weight)
+        ):
+            best = context.root._qatsync_best_clips[site.clips.start : site.clips.stop]
             if not best.any():
-                best.copy_(reference.best_clip(weight, step.weight))
+                best.copy_(reference.best_clip(weight, site.format))
         return weight, bias
 
 
@@ -171,7 +181,7 @@ def _chosen_ranges(root: Root, method: str, percentile: float) -> tuple[Tensor, 
                 counts[site.row], spans[site.row], percentile
             )
         elif saw_data:
-            spans[site.row] = histogram.mse_range(counts[site.row], spans[site.row], site.grid)
+            spans[site.row] = histogram.mse_range(counts[site.row], spans[site.row], site.format)
     return spans.to(new.device), seen
 
 

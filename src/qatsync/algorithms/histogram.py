@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qatsync.formats import reference
-from qatsync.formats.specs import ActivationFormat
+from qatsync.formats.scaled import SMALLEST_SCALE, ActivationFormat
 
 BINS = 2**16
 _SHRINK_CANDIDATES = 80
@@ -37,28 +37,30 @@ def percentile_range(counts: Tensor, span: Tensor, percentile: float) -> Tensor:
     tail = below[-1] * (100 - percentile) / 100
     values[0], values[-1] = span  # the outermost bins are known exactly
     ends = torch.stack([values[below > tail][0], values[below >= below[-1] - tail][0]])
-    if ends.abs().max() < reference.SMALLEST_SCALE:
+    if ends.abs().max() < SMALLEST_SCALE:
         return span  # a site that is nearly always zero would be left without a scale
     return ends.to(span.dtype).clamp(span[0], span[1])
 
 
-def mse_range(counts: Tensor, span: Tensor, grid: ActivationFormat) -> Tensor:
+def mse_range(counts: Tensor, span: Tensor, fmt: ActivationFormat) -> Tensor:
     """The part of ``span`` over which the grid has the least squared error."""
     values, weights = filled_bins(counts)
     shrink = torch.logspace(0, -2, _SHRINK_CANDIDATES, dtype=torch.float64)
     best = span.double()
     # One end at a time, since activations are often lopsided. A symmetric grid has only one width.
-    for ends in [(0, 1)] if grid.symmetric else [(1,), (0,), (1,)]:
+    for ends in [(0, 1)] if fmt.symmetric else [(1,), (0,), (1,)]:
         candidates = best.repeat(len(shrink), 1)
         for end in ends:
             candidates[:, end] = span[end] * shrink
-        best = candidates[_squared_errors(values, weights, candidates, grid).argmin()]
+        best = candidates[_squared_errors(values, weights, candidates, fmt).argmin()]
     return best.to(span.dtype).clamp(span[0], span[1])
 
 
 def _squared_errors(
-    values: Tensor, weights: Tensor, spans: Tensor, grid: ActivationFormat
+    values: Tensor, weights: Tensor, spans: Tensor, fmt: ActivationFormat
 ) -> Tensor:
-    scale, zero_point, _ = (part[:, None] for part in reference.scale_and_zero_point(spans, grid))
-    steps = torch.round(values / scale).clamp(grid.qmin - zero_point, grid.qmax - zero_point)
+    scale, zero_point, _ = (part[:, None] for part in reference.scale_and_zero_point(spans, fmt))
+    steps = fmt.number.round(values / scale).clamp(
+        fmt.number.qmin - zero_point, fmt.number.qmax - zero_point
+    )
     return ((steps * scale - values).square() * weights).sum(dim=1)

@@ -9,9 +9,9 @@ from torch import nn
 
 from qatsync import _torch_private as private
 from qatsync.capture.preserve import modes_kept
+from qatsync.runtime.freezing import set_frozen
 from qatsync.runtime.state import roots
 from qatsync.training.blocks import block
-from qatsync.training.controls import set_frozen
 
 
 @block

@@ -14,7 +14,7 @@ from torch import Tensor
 from qatsync._torch_private import run_while_tracing
 from qatsync.backends import compiled_silu
 from qatsync.formats.reference import memory_order, steps_over
-from qatsync.formats.specs import ActivationFormat
+from qatsync.formats.scaled import ActivationFormat
 
 # How many parts a tensor may be split into: enough to fill a GPU, each worth a thread block.
 _MOST_PARTS = 1024
@@ -25,14 +25,14 @@ class CompiledSites:
     def __init__(self) -> None:
         self.by_parts: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
         self.pairs: dict[int, Tensor] = {}  # what the SiLU kernel saw, by the gate's row
-        self.tables: dict[tuple[int, int], list[Tensor]] = {}
+        self.tables: dict[str, list[Tensor]] = {}
 
-    def steps(self, ranges: Tensor, row: int, grid: ActivationFormat) -> list[Tensor]:
+    def steps(self, ranges: Tensor, row: int, fmt: ActivationFormat) -> list[Tensor]:
         """See ``reference.steps_over``."""
-        if (grid.qmin, grid.qmax) not in self.tables:
-            self.tables[grid.qmin, grid.qmax] = steps_over(ranges, grid)
+        if fmt.number.label not in self.tables:
+            self.tables[fmt.number.label] = steps_over(ranges, fmt)
         # Unlike an index, as_strided makes the compiler store the table, and not inline it.
-        return [table.as_strided((), (), row) for table in self.tables[grid.qmin, grid.qmax]]
+        return [table.as_strided((), (), row) for table in self.tables[fmt.number.label]]
 
     def observe(self, row: int, x: Tensor) -> None:
         if x.numel() == 0:
@@ -48,10 +48,10 @@ class CompiledSites:
         rows[row] = low, high
 
     def silu(
-        self, x: Tensor, ranges: Tensor, observes: bool, row: int, grid: ActivationFormat
+        self, x: Tensor, ranges: Tensor, observes: bool, row: int, fmt: ActivationFormat
     ) -> Tensor:
         """``row`` is the gate's, and the product has the next."""
-        y, seen = compiled_silu.silu(x, ranges, row, grid.qmin, grid.qmax)
+        y, seen = compiled_silu.silu(x, ranges, row, fmt.number.qmin, fmt.number.qmax)
         if observes:
             self.pairs[row] = torch.maximum(self.pairs[row], seen) if row in self.pairs else seen
         return y

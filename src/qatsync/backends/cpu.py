@@ -11,27 +11,27 @@ import torch
 from torch import Tensor
 
 from qatsync.formats.reference import Clamp, memory_order, scale_and_zero_point
-from qatsync.formats.specs import ActivationFormat
+from qatsync.formats.scaled import ActivationFormat
 
 
 def fake_quantize(
     x: Tensor,
     span: Tensor,
     pending: Tensor | None,
-    grid: ActivationFormat,
+    fmt: ActivationFormat,
     clamp: Clamp | None,
     in_place: bool,
 ) -> Tensor | None:
     """See ``dispatch.activation``; ``pending`` is one row. ``None`` defers to the reference."""
     low, high = (end.item() for end in torch.aminmax(x.detach().permute(memory_order(x))))
-    scale, zero_point, usable = scale_and_zero_point(span, grid)
+    scale, zero_point, usable = scale_and_zero_point(span, fmt)
     if not (math.isfinite(low) and math.isfinite(high) and usable):
         return None
     if pending is not None:
         ends = x.new_tensor([low, high])
         low, high = (ends if clamp is None else ends.clamp(*clamp)).tolist()
         pending.clamp_(min=pending.new_tensor([-low, high]))
-    steps = grid.qmin - zero_point.item(), grid.qmax - zero_point.item()
+    steps = fmt.number.qmin - zero_point.item(), fmt.number.qmax - zero_point.item()
     return _FakeQuantize.apply(x, scale, steps, clamp, in_place)
 
 

@@ -12,9 +12,10 @@ from qatsync.backends import cpu
 from qatsync.backends.availability import triton_runs_on
 from qatsync.backends.compiled import CompiledSites
 from qatsync.formats import reference
-from qatsync.formats.learned import GAIN, Clip
+from qatsync.formats.integer import Integer
+from qatsync.formats.learned import GAIN
 from qatsync.formats.reference import Clamp, Norm, clamped
-from qatsync.formats.specs import ActivationFormat, WeightFormat
+from qatsync.formats.scaled import ActivationFormat, StoredScales, WeightFormat
 
 _KERNEL_DEVICE = "cuda"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -52,6 +53,11 @@ def _host_takes(x: Tensor, ranges: Tensor) -> bool:
     )
 
 
+def _is_plain_integer(fmt: ActivationFormat | WeightFormat) -> bool:
+    """The formats that the fast paths take. Any other goes to the reference."""
+    return type(fmt.number) is Integer and type(fmt) in (ActivationFormat, WeightFormat)
+
+
 def _fits(ranges: Tensor, x: Tensor) -> bool:
     return ranges.dtype == torch.float32 and ranges.get_device() == x.get_device()
 
@@ -61,39 +67,40 @@ def activation(
     ranges: Tensor,
     pending: Tensor | None,
     row: int,
-    grid: ActivationFormat,
+    fmt: ActivationFormat,
     clamp: Clamp | None = None,
     in_place: bool = False,
     log_scale_delta: Tensor | None = None,
     compiled: CompiledSites | None = None,
 ) -> Tensor:
     """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
-    if _kernels_take(x) and _fits(ranges, x):
+    is_plain = _is_plain_integer(fmt)
+    if is_plain and _kernels_take(x) and _fits(ranges, x):
         return _kernel("activation").fake_quantize(
             x,
             ranges,
             pending,
             row,
-            grid.qmin,
-            grid.qmax,
+            fmt.number.qmin,
+            fmt.number.qmax,
             clamp,
             in_place,
             log_scale_delta,
             1 / GAIN,
         )
-    if log_scale_delta is None and _host_takes(x, ranges):
+    if is_plain and log_scale_delta is None and _host_takes(x, ranges):
         seen = None if pending is None else pending[row]
-        if (y := cpu.fake_quantize(x, ranges[row], seen, grid, clamp, in_place)) is not None:
+        if (y := cpu.fake_quantize(x, ranges[row], seen, fmt, clamp, in_place)) is not None:
             return y
     if compiled is None or ranges.device != x.device:
         if pending is not None:
             observe(clamped(x.detach(), clamp), pending, row)
-        steps = reference.steps_over(ranges[row].to(x.device), grid)
+        steps = reference.steps_over(ranges[row].to(x.device), fmt)
     else:
         if pending is not None:
             compiled.observe(row, clamped(x.detach(), clamp))
-        steps = compiled.steps(ranges, row, grid)
-    y = reference.round_to(x, steps, log_scale_delta, clamp)
+        steps = compiled.steps(ranges, row, fmt)
+    y = reference.round_to(x, steps, fmt.number, log_scale_delta, clamp)
     return x.copy_(y) if in_place else y
 
 
@@ -102,25 +109,29 @@ def fused_silu(
     ranges: Tensor,
     pending: Tensor | None,
     rows: tuple[int, int],
-    grid: ActivationFormat,
+    fmt: ActivationFormat,
     in_place: bool,
     compiled: CompiledSites | None,
 ) -> Tensor | None:
     """``x * sigmoid(x)`` with the gate and the product quantized, if one kernel can do it all."""
-    if not (_suits_kernels(x) and ranges.dtype == torch.float32 and ranges.device == x.device):
+    if not (_is_plain_integer(fmt) and _suits_kernels(x)):
+        return None
+    if ranges.dtype != torch.float32 or ranges.device != x.device:
         return None
     if torch.compiler.is_compiling():
         if compiled is None or rows[1] != rows[0] + 1:
             return None
-        y = compiled.silu(x.clone() if in_place else x, ranges, pending is not None, rows[0], grid)
+        y = compiled.silu(x.clone() if in_place else x, ranges, pending is not None, rows[0], fmt)
         return x.copy_(y) if in_place else y
     if not _kernel("layout").is_dense(x):
         return None
-    return _kernel("gated").silu(x, (ranges, pending, *rows, grid.qmin, grid.qmax), in_place)
+    return _kernel("gated").silu(
+        x, (ranges, pending, *rows, fmt.number.qmin, fmt.number.qmax), in_place
+    )
 
 
-def dynamic_activation(x: Tensor, grid: ActivationFormat) -> Tensor:
-    return x if x.numel() == 0 else reference.fake_quantize(x, reference.own_spans(x, grid), grid)
+def dynamic_activation(x: Tensor, fmt: ActivationFormat) -> Tensor:
+    return x if x.numel() == 0 else reference.fake_quantize(x, reference.own_spans(x, fmt), fmt)
 
 
 def observe(x: Tensor, pending: Tensor, row: int) -> None:
@@ -138,17 +149,19 @@ def _observe(x: Tensor, pending: Tensor, row: int) -> None:
 def layer_parameters(
     weight: Tensor,
     bias: Tensor | None,
-    grid: WeightFormat,
+    fmt: WeightFormat,
     norm: Norm | None,
-    clip: Clip | None = None,
+    stored: StoredScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """See ``reference.layer_parameters``."""
-    if _kernels_take(weight) and grid.axis == 0 and clip is None:
-        if grid.group_size is None and (kernel := _kernel("weight")).has_dense_rows(weight):
-            return kernel.layer_parameters(weight, bias, grid.qmax, norm)
-        if grid.group_size is not None and norm is None and weight.is_contiguous():
-            return _kernel("groups").rounded(weight, grid.group_size, grid.qmin, grid.qmax), bias
-    return reference.layer_parameters(weight, bias, grid, norm, clip)
+    if _kernels_take(weight) and _is_plain_integer(fmt) and fmt.axis == 0 and stored is None:
+        if fmt.group_size is None and (kernel := _kernel("weight")).has_dense_rows(weight):
+            return kernel.layer_parameters(weight, bias, fmt.number.qmax, norm)
+        if fmt.group_size is not None and norm is None and weight.is_contiguous():
+            return _kernel("groups").rounded(
+                weight, fmt.group_size, fmt.number.qmin, fmt.number.qmax
+            ), bias
+    return reference.layer_parameters(weight, bias, fmt, norm, stored)
 
 
 def move_statistics(mean: Tensor, var: Tensor, batch: Tensor, momentum: float) -> None:

@@ -2,22 +2,44 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qatsync import ops
 from qatsync._torch_private import base_of, in_functorch_transform, tensor_version
 from qatsync._trees import tensors_in
+from qatsync.capture import macs
+from qatsync.capture.derivations import Derivations
 from qatsync.capture.first_and_last import FirstAndLast, Origin
-from qatsync.capture.graph import Graph, Key, Node, Source, Use
+from qatsync.capture.graph import (
+    Graph,
+    Key,
+    Layer,
+    Node,
+    Path,
+    Port,
+    Source,
+    Use,
+    module_of,
+    op_name,
+)
 from qatsync.capture.preserve import own_tensors
 from qatsync.formats.reference import extremes
-from qatsync.ops import Op, Span, macs, recurrent
-from qatsync.planning.plan import Layer
+from qatsync.ops import layers, movers
+from qatsync.ops.base import MadeOf, Op, WeightedOp, is_dense_float
+from qatsync.ops.norm import BatchNorm
+from qatsync.ops.sites import Span
 
-Names = frozenset[str]
+
+@dataclass(eq=False)
+class _Trail:
+    """An entry of ``Graph.tensors`` in the making."""
+
+    upstream: int = 0
+    ports: set[Port] = field(default_factory=set)
 
 
 @dataclass
@@ -25,10 +47,10 @@ class _Value:
     """What a tensor holds. Ops that only move values pass it on, and writing makes a new one."""
 
     origin: Origin
+    trail: _Trail = field(default_factory=_Trail)
     producer: Key | None = None
     first_use: Use | None = None
-    # For what does not depend on the model's input: the parameters that it is made from.
-    constant_of: Names | None = None
+    constant_of: MadeOf = None
     layer_input: tuple[Tensor, int] | None = field(default=None, repr=False)
 
 
@@ -37,6 +59,10 @@ class DataFlow:
 
     def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
         self.graph, self.ends = Graph(), FirstAndLast()
+        self._derivations = Derivations(model)
+        self._bits = {name: 1 << index for index, (name, _) in enumerate(model.named_modules())}
+        self._modules_run = 0
+        self._trails: dict[_Trail, None] = {}
         self._held = WeakIdKeyDictionary()
         self._reshaped = WeakIdKeyDictionary()  # since the last op of the table
         self._written = WeakIdKeyDictionary()  # by base: its version, and the origin of all writes
@@ -61,14 +87,14 @@ class DataFlow:
 
     def _value(self, tensor: Tensor) -> _Value:
         if tensor not in self._held:
-            self._hold(tensor, _Value(self.ends.unknown()))
+            self._hold(tensor, _Value(self.ends.unknown(), _Trail(self._modules_run)))
         value, version = self._held[tensor]
         if version != tensor_version(tensor):  # written through a view
             self._escape(value)
             last, written = self._written.get(base_of(tensor), (None, None))
             seen = last == tensor_version(tensor)
             origin = self.ends.mixed([value.origin, written]) if seen else self.ends.unknown()
-            value = _Value(origin, constant_of=value.constant_of or None)
+            value = _Value(origin, _Trail(self._modules_run), constant_of=value.constant_of or None)
             self._hold(tensor, value)
         return value
 
@@ -81,6 +107,25 @@ class DataFlow:
         for tensor in tensors:
             self._escape(self._value(tensor))
 
+    def passed(self, path: Path, is_output: bool, tensors: list[Tensor]) -> None:
+        """Note the tensors that go into or come out of a module's call."""
+        bit = self._bits[module_of(path)] if is_output else 0
+        self._modules_run |= bit
+        for position, tensor in enumerate(tensors):
+            value, version = self._held.get(tensor, (None, None))
+            if version == tensor_version(tensor) and value.constant_of is None:
+                value.trail.upstream |= bit
+                self._note_port(value, Port(Key(path, "", 0), is_output, position))
+
+    def _note_port(self, value: _Value, port: Port) -> None:
+        value.trail.ports.add(port)
+        self._trails[value.trail] = None
+
+    def finish(self, outputs: list[Tensor]) -> None:
+        self.kept(outputs)
+        self.graph.ends = self.ends.found()
+        self.graph.tensors = {frozenset(trail.ports): trail.upstream for trail in self._trails}
+
     def run_other(
         self, module: str, func: Any, args: Any, kwargs: dict[str, Any], in_hook: bool
     ) -> Any:
@@ -88,23 +133,25 @@ class DataFlow:
         inputs = tensors_in((args, kwargs))
         values = [self._value(tensor) for tensor in inputs]
         versions = [tensor_version(tensor) for tensor in inputs]
-        result = func(*args, **kwargs)
+        result = self._run(func, args, kwargs, values)
         name = getattr(func, "__name__", "an op")
         outputs = inputs[:1] if name == "__setitem__" else tensors_in(result)
         if not outputs or (
             inputs and result is inputs[0] and tensor_version(result) == versions[0]
         ):
             return result
-        if inputs and (ops.can_fold_batch(func) or inputs[0] in self._reshaped):
+        if inputs and (movers.can_fold_batch(func) or inputs[0] in self._reshaped):
             self._reshaped[outputs[0]] = True
-        if inputs and ops.only_moves_values(func, kwargs):
+        if inputs and movers.only_moves_values(func, kwargs):
             source = values[0]
             if source.producer is not None and not in_hook:
                 self.graph.nodes[source.producer].moved = True
             for tensor in outputs:
                 # Parts of a tensor, such as queries and values, may differ widely in size.
-                part = _Value(source.origin, source.producer, constant_of=source.constant_of)
-                self._hold(tensor, part if ops.takes_a_part(func) else source)
+                part = _Value(
+                    source.origin, _after([source]), source.producer, None, source.constant_of
+                )
+                self._hold(tensor, part if movers.takes_a_part(func) else source)
             return result
         for value in () if in_hook else values:
             self._escape(value)
@@ -113,10 +160,15 @@ class DataFlow:
         self._note_readers(name, values, is_product=count > 0)
         if count:
             self._note_product(f"{module}:{name}", count, macs.why_float(name, _has_weight(values)))
-        origin = self.ends.mixed(value.origin for value in ops.with_values_read(func, values))
+        origin = self.ends.mixed(value.origin for value in movers.with_values_read(func, values))
         for tensor in outputs:
-            self._made(tensor, _Value(origin, constant_of=constant_of))
+            self._made(tensor, _Value(origin, _after(values), constant_of=constant_of))
         return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[_Value]) -> Any:
+        if _constant_of(operands) is None:
+            return func(*args, **kwargs)
+        return self._derivations.run(func, tuple(args), kwargs)
 
     def _note_readers(self, name: str, values: list[_Value], is_product: bool = False) -> None:
         """A parameter that meets data here stays in float, unless a layer takes it as well."""
@@ -133,73 +185,88 @@ class DataFlow:
 
     def run_op(self, key: Key, op: Op, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Run an op of the table, and add it to the graph."""
-        inputs = ops.activations(op, args)
+        inputs = op.activations(args)
         values = [self._value(tensor) for tensor in inputs]
-        node = self.graph.nodes[key] = Node(op, [])
-        for position, (tensor, value) in enumerate(zip(inputs, values, strict=True)):
-            value.first_use = value.first_use or Use(key, position)
-            node.inputs.append({Source(value.producer, value.first_use)})
-            node.widen(_span(position, tensor))
-            if value.producer is not None:
-                self.graph.nodes[value.producer].users.add(Use(key, position))
-        node.plain = _is_plain(op, args, values[0])
-        if op.role == "norm" and args[5]:
-            node.per_sample = inputs[0].shape[0] == 1 and inputs[0] in self._reshaped
-        others = tensors_in((ops.with_activations(op, args, [None] * len(inputs)), kwargs))
+        node = self._add_node(key, op, args, values)
+        others = tensors_in((op.with_activations(args, [None] * len(inputs)), kwargs))
         self.kept(others)
         operands = [*values, *map(self._value, others)]
         self._note_readers(op.kind, operands)
-        result = func(*args, **kwargs)
-        if op.role in ("weighted", "recurrent"):
-            self._note_weights(node, args, values[0], result)
-        origin = self.ends.mixed(value.origin for value in operands)
-        if node.weight_shape is not None:
+        result = self._run(func, args, kwargs, operands)
+        origin, trail = self.ends.mixed(value.origin for value in operands), _after(operands)
+        if isinstance(op, WeightedOp):
+            self._note_weights(key, op, args, kwargs, result)
+            trail.upstream |= self._bits[module_of(key.path)]
+        if op.is_layer and node.weight_shape is not None:
             origin = self.ends.through_layer(key, origin)
-        made = _Value(origin, key, constant_of=_constant_of(operands))
-        can_fold = op.role == "weighted" and op.bias is not None and op.axis == 0
-        if can_fold and result.dim() == args[op.weight].dim():
-            made.layer_input = inputs[0], tensor_version(inputs[0])
-            node.holds_bias = True
+        # An op without activations, such as an embedding, has no bearing on where their sites go.
+        made = _Value(origin, trail, key if inputs else None, None, _constant_of(operands))
+        if isinstance(op, layers.Layer) and op.takes_own_bias(args, result):
+            made.layer_input, node.holds_bias = (inputs[0], tensor_version(inputs[0])), True
         if isinstance(result, Tensor):
             node.widen(_span(None, result))
+            self._note_port(made, Port(key, True, 0))
         for tensor in tensors_in(result):
-            self._made(tensor, made if tensor is result else _Value(origin))
+            self._made(tensor, made if tensor is result else _Value(origin, _after([made])))
         return result
 
-    def _note_weights(self, node: Node, args: list[Any], data: _Value, result: Any) -> None:
-        op = node.op
-        weights = recurrent.matrices(args) if op.role == "recurrent" else [args[op.weight]]
+    def _add_node(self, key: Key, op: Op, args: list[Any], values: list[_Value]) -> Node:
+        node = self.graph.nodes[key] = Node(op, [], can_fuse=op.can_fuse(args))
+        for position, (tensor, value) in enumerate(zip(op.activations(args), values, strict=True)):
+            value.first_use = value.first_use or Use(key, position)
+            node.inputs.append({Source(value.producer, value.first_use)})
+            node.widen(_span(position, tensor))
+            self._note_port(value, Port(key, False, position))
+            if value.producer is not None:
+                self.graph.nodes[value.producer].users.add(Use(key, position))
+        if isinstance(op, BatchNorm):
+            # The layer will run when its batch norm does, so its input has to last until then.
+            kept = values[0].layer_input
+            node.can_fuse &= kept is not None and tensor_version(kept[0]) == kept[1]
+            if args[5]:
+                node.per_sample = args[0].shape[0] == 1 and args[0] in self._reshaped
+        return node
+
+    def _note_weights(
+        self, key: Key, op: WeightedOp, args: list[Any], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        node, weights = self.graph.nodes[key], op.weights(args)
         made_of = [self._value(weight).constant_of for weight in weights]
-        node.why_float = macs.why_no_layer(op, data.constant_of, made_of, weights[0])
-        if node.why_float != macs.BOTH_CONSTANTS:
-            node.macs = macs.of_layer(op, args, weights, result)
-        if not node.why_float:
-            node.weight_shape = tuple(weights[0].shape)
-            self.graph.readers.update({name: "" for names in made_of for name in names or ()})
+        data = _constant_of([self._value(tensor) for tensor in op.activations(args)])
+        if in_functorch_transform():
+            node.why_float = "it runs inside a torch.func transform"
+        else:
+            node.why_float = op.why_float(args, kwargs, data, made_of)
+        if node.why_float != layers.BOTH_CONSTANTS:
+            node.macs = op.macs(args, result)
+        if node.why_float:
+            return
+        node.weight_shape = tuple(weights[0].shape)
+        for weight, names in zip(weights, made_of, strict=True):
+            assert names is not None
+            source = self._derivations.source(weight, names, module_of(key.path), op_name(key))
+            node.weights.append(source)
+            for name in names:
+                self.graph.readers[name] = (
+                    "" if op.is_layer else self.graph.readers.get(name, op.kind)
+                )
+
+
+def _after(values: list[_Value]) -> _Trail:
+    return _Trail(reduce(or_, (value.trail.upstream for value in values), 0))
 
 
 def _has_weight(values: list[_Value]) -> bool:
     return any(value.constant_of for value in values)
 
 
-def _constant_of(values: list[_Value]) -> Names | None:
+def _constant_of(values: list[_Value]) -> MadeOf:
     names = [value.constant_of for value in values]
     return None if None in names else frozenset().union(*(each or () for each in names))
 
 
 def _span(slot: int | None, tensor: Tensor) -> dict[int | None, Span]:
-    if not ops.is_dense_float(tensor) or in_functorch_transform():
+    if not is_dense_float(tensor) or tensor.is_meta or in_functorch_transform():
         return {}
     negated_low, high = extremes(tensor).tolist()
     return {slot: (-negated_low, high)} if math.isfinite(high) else {}
-
-
-def _is_plain(op: Op, args: list[Any], source: _Value) -> bool:
-    if op.role == "clamp":
-        low, high = ops.clamp_of(op, args)
-        return low <= 0 <= high
-    if op.role == "norm":
-        # The layer will run when its batch norm does, so its input has to last until then.
-        kept = source.layer_input
-        return args[1] is not None and kept is not None and tensor_version(kept[0]) == kept[1]
-    return True

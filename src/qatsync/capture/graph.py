@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from qatsync.ops import Op, Span
-from qatsync.planning.plan import Layer
+from qatsync.ops.base import Op
+from qatsync.ops.sites import Span
+from qatsync.ops.weight_sources import WeightSource
 
 # One call of a module: for each caller from the root down, the child's name and which call of it.
 Path = tuple[tuple[str, int], ...]
@@ -35,6 +36,28 @@ class Source(NamedTuple):
     first_use: Use  # the same for all ops that take this value
 
 
+class Port(NamedTuple):
+    """An input or output of an op, or of a module's call, whose key has no kind."""
+
+    key: Key
+    is_output: bool
+    position: int
+
+
+class ModuleInfo(NamedTuple):
+    kind: str  # names its forward, which a subclass that only shards or parametrizes it keeps
+    has_state: bool
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An op that multiplies and accumulates, and why it stays in float if it does."""
+
+    name: str
+    macs: int
+    reason: str | None = None
+
+
 @dataclass
 class Node:
     op: Op
@@ -43,12 +66,14 @@ class Node:
     escapes: bool = False  # the output is also returned, or read by an op outside the table
     moved: bool = False  # the output is also reshaped, pooled or the like
     weight_shape: tuple[int, ...] | None = None  # None if the op has no learned weight
+    weights: list[WeightSource] = field(default_factory=list)
     why_float: str = ""  # why it has none, for a product
     macs: int = 0
-    plain: bool = True  # a norm that can be folded, or a clamp whose range holds 0
+    can_fuse: bool = False  # a norm that can be folded, or a clamp whose range holds 0
     holds_bias: bool = False  # a layer whose exported op takes the bias itself
     per_sample: bool | None = None  # see OpPlan
-    spans: dict[int | None, Span] = field(default_factory=dict)  # of inputs; None for the output
+    # The extremes of each input, and under None of the output. Empty if the run had no values.
+    spans: dict[int | None, Span] = field(default_factory=dict)
 
     def widen(self, spans: dict[int | None, Span]) -> None:
         for slot, (low, high) in spans.items():
@@ -62,7 +87,8 @@ class Node:
         self.users |= other.users
         self.escapes |= other.escapes
         self.moved |= other.moved
-        self.plain &= other.plain
+        self.can_fuse &= other.can_fuse
+        self.weights += [source for source in other.weights if source not in self.weights]
         self.holds_bias &= other.holds_bias
         self.per_sample = self.per_sample and other.per_sample
         if self.weight_shape is None or other.weight_shape is None:
@@ -110,6 +136,10 @@ class Graph:
     ends: set[Key] = field(default_factory=set)  # the first and last layers of each run
     products: dict[str, Layer] = field(default_factory=dict)  # by ops outside the table
     readers: dict[str, str] = field(default_factory=dict)  # parameter name: its op, "" if in table
+    modules: dict[str, ModuleInfo] = field(default_factory=dict)  # in the model's order
+    matrices: list[str] = field(default_factory=list)  # the parameters with two axes or more
+    # The ports that each tensor passes, and a bit for each of ``modules`` that it depends on.
+    tensors: dict[frozenset[Port], int] = field(default_factory=dict)
 
     def merge(self, other: "Graph") -> None:
         for key, node in other.nodes.items():
@@ -124,5 +154,16 @@ class Graph:
         self.checkpointing |= other.checkpointing
         self.ends |= other.ends
         self.products = other.products | self.products
+        self.modules, self.matrices = other.modules, other.matrices
+        self.tensors |= other.tensors
         for name, reader in other.readers.items():
             self.readers[name] = reader and self.readers.get(name, reader)
+
+
+def numbered(name: str, number: int) -> str:
+    return f"{name}#{number}" if number else name
+
+
+def op_name(key: Key) -> str:
+    """``module:kind``, with ``#n`` after the first of a kind. All calls of a module share it."""
+    return f"{module_of(key.path)}:{numbered(key.kind, key.number)}"

@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from qatsync._random_state import random_state_kept
 from qatsync._torch_private import tree_leaves
-from qatsync.runtime.methods import WANTED_MODE
+
+# On a frozen batch norm, which stays in eval mode: the mode that it was last asked for.
+WANTED_MODE = "_qatsync_wanted_mode"
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
 def untouched(model: nn.Module) -> Iterator[None]:
     """Undo what forward does to attributes, buffers and the random state."""
     containers = [(held, held.copy()) for module in model.modules() for held in _containers(module)]
-    buffers = [(t, t.detach().clone()) for t in own_tensors(model) if t.layout == torch.strided]
+    buffers = [(t, t.detach().clone()) for t in own_tensors(model) if _has_values(t)]
     devices = {t.device for t in chain(model.parameters(), model.buffers())}
     try:
         with random_state_kept(devices, model.modules()):
@@ -47,6 +49,10 @@ def untouched(model: nn.Module) -> Iterator[None]:
                     buffer.copy_(value)
 
 
+def _has_values(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta
+
+
 def own_tensors(model: nn.Module) -> list[Tensor]:
     """The buffers, and the tensors that are plain attributes."""
     attributes = (value for module in model.modules() for value in vars(module).values())
@@ -61,7 +67,7 @@ def _containers(module: nn.Module) -> list[Any]:
 @contextmanager
 def parameters_kept(model: nn.Module) -> Iterator[None]:
     """Undo writes to parameters, as codebooks and data-dependent initialisation make them."""
-    parameters = [(p, p.data) for p in model.parameters() if p.layout == torch.strided]
+    parameters = [(p, p.data) for p in model.parameters() if _has_values(p)]
     backups = _Backups([data for _, data in parameters])
     try:
         with backups:

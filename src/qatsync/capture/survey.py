@@ -1,17 +1,53 @@
 """From examples to one graph. Each runs in both modes, since training has ops that eval lacks."""
 
+import inspect
 from collections import Counter
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
-from qatsync import ops
+from qatsync import _torch_private as private
 from qatsync._examples import as_call
-from qatsync.capture.graph import Calls, Graph, Key, Node, Numbering, Path, Source, Use, module_of
+from qatsync.capture.graph import (
+    Calls,
+    Graph,
+    Key,
+    ModuleInfo,
+    Node,
+    Numbering,
+    Path,
+    Source,
+    Use,
+    module_of,
+)
 from qatsync.capture.trace import Call, Line, Trace, trace
+from qatsync.ops.base import WeightedOp
+from qatsync.ops.layers import ADDMM, LINEAR
+from qatsync.ops.table import OPS
+from qatsync.ops.weight_sources import Stored, WeightSource
 
 
-def survey(model: nn.Module, example: Any, label: str) -> Graph:
+def capture(model: nn.Module, example: Any, more_examples: Iterable[Any] = ()) -> Graph:
+    """The graph of the model on these inputs. It needs no values, so all may be on ``meta``."""
+    graph = _survey(model, example, "the example")
+    for index, another in enumerate(more_examples):
+        graph.merge(_survey(model, another, f"more_examples[{index}]"))
+    graph.modules = {name: module_info(module) for name, module in model.named_modules()}
+    graph.matrices = [name for name, parameter in model.named_parameters() if parameter.dim() > 1]
+    return graph
+
+
+def module_info(module: nn.Module) -> ModuleInfo:
+    forward = inspect.getattr_static(type(module), "forward")
+    is_norm = isinstance(module, private.BatchNorm)
+    kind = "BatchNorm" if is_norm else getattr(forward, "__qualname__", "")
+    return ModuleInfo(kind, next(chain(module.parameters(), module.buffers()), None) is not None)
+
+
+def _survey(model: nn.Module, example: Any, label: str) -> Graph:
     args, kwargs = as_call(example)
     try:
         evaluated = trace(model, args, kwargs, training=False)
@@ -105,18 +141,31 @@ def add_unreached_layers(graph: Graph, model: nn.Module) -> None:
         if names[id(weight)] in graph.readers and owners[id(weight)] == 1:
             continue  # its caller runs the op itself, as attention does for its out_proj
         path = ((name, 0),)
-        graph.readers.update({names[id(parameter)]: "" for parameter in module.parameters()})
+        for parameter in module.parameters():
+            known = graph.readers.get(names[id(parameter)], op.kind)
+            graph.readers[names[id(parameter)]] = "" if op.is_layer else known
         numbering = Numbering(list(range(calls)), set(range(calls + 1)), 0)
         graph.eval_calls[path] = Calls({op.kind: numbering})
         for key in (Key(path, op.kind, number) for number in range(calls)):
-            sources = [{Source(None, Use(key, 0))}]
-            graph.nodes[key] = Node(op, sources, escapes=True, weight_shape=tuple(weight.shape))
+            node = graph.nodes[key] = Node(op, [{Source(None, Use(key, 0))} for _ in op.data])
+            node.escapes, node.weight_shape = True, tuple(weight.shape)
+            node.weights = _guessed_weights(name, module)
 
 
-def _op_of(module: nn.Module) -> tuple[ops.Op | None, int]:
+def _guessed_weights(path: str, module: nn.Module) -> list[WeightSource]:
+    """Only a run shows how a weight is computed, so these are a stock layer's plain matrices."""
+    own = dict(module.named_parameters(path))
+    if parametrize.is_parametrized(module) or "weight" in vars(module):
+        return [WeightSource(f"{path}.weight", frozenset(own), None)]
+    keys = [key for key, p in own.items() if p.dim() > 1 and "bias" not in key[len(path) :]]
+    return [WeightSource(key, frozenset([key]), Stored(key, True)) for key in keys]
+
+
+def _op_of(module: nn.Module) -> tuple[WeightedOp | None, int]:
     """The op that a stock layer runs, and how often at most."""
     if isinstance(module, nn.MultiheadAttention):
-        return ops.LINEAR, 4
+        return LINEAR, 4
     if type(module).__name__ == "Conv1D":  # GPT-2's
-        return ops.ADDMM, 1
-    return next((op for types, op in ops.MODULES if isinstance(module, types)), None), 1
+        return ADDMM, 1
+    weighted = (op for op in OPS.values() if isinstance(op, WeightedOp))
+    return next((op for op in weighted if op.is_run_by(module)), None), 1

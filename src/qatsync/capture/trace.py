@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from pathlib import Path as FilePath
 from types import CodeType, FrameType
 from typing import Any, cast
 
@@ -14,18 +15,22 @@ import torch
 from torch import nn
 
 from qatsync import _torch_private as private
-from qatsync import ops
 from qatsync._examples import copied
 from qatsync._trees import all_tensors, tensors_in
 from qatsync.capture.bypass import Bypassing, accounted_for
 from qatsync.capture.dataflow import DataFlow
 from qatsync.capture.graph import Graph, Key, Path, module_of
 from qatsync.capture.preserve import parameters_kept, untouched
-from qatsync.runtime import methods, modes
-from qatsync.training.install import can_wrap
+from qatsync.interception import modes
+from qatsync.interception.forwards import can_wrap, original
+from qatsync.ops.norm import BatchNorm
+from qatsync.ops.table import OPS
 
 Line = tuple[CodeType, int] | None
-_NOT_THE_MODEL = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_NOT_THE_MODEL = tuple(
+    f"{folder}{os.sep}"
+    for folder in (FilePath(torch.__file__).parent, FilePath(__file__).parents[1])
+)
 
 
 @dataclass
@@ -74,10 +79,10 @@ class _Watcher(modes.ModuleMode):
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], callers: list[FrameType]
     ) -> Any:
         in_hook = any(caller.f_code is private.HOOK_CALLER for caller in callers)
-        if (op := ops.OPS.get(func)) is not None:
-            bound, rest = ops.bind(op, args, kwargs)
-            if ops.counts(op, bound, rest) and not in_hook:
-                if op.role == "norm" and bound[1] is not None:
+        if (op := OPS.get(func)) is not None:
+            bound, rest = op.bind(args, kwargs)
+            if op.counts(bound, rest) and not in_hook:
+                if isinstance(op, BatchNorm) and bound[1] is not None:
                     # One value per channel has no batch statistics, but is a fine example.
                     bound[5] = bound[5] and bound[0].numel() > bound[0].shape[1]
                 key = Key(self.path, op.kind, self.number(op.kind, callers))
@@ -131,9 +136,11 @@ def _watched_forward(
     elif name:
         # Called by another thread or a hook of the root, whose calls have no order.
         path = ((name, -1 - sum(module_of(known) == name for known in list(trace.calls))),)
-    forward = methods.original(module, "forward", shadowed)
+    forward = original(module, "forward", shadowed)
     before = dict(vars(module))
+    flow.passed(path, False, tensors_in((args, kw)))
     output = modes.call_under(_Watcher(module, path, flow, trace), outer, forward, args, kw)
+    flow.passed(path, True, tensors_in(output))
     stored = [value for key, value in vars(module).items() if value is not before.get(key)]
     flow.kept(tensors_in(stored))
     return output
@@ -158,8 +165,7 @@ def trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train
             Bypassing(flow.kept),
         ):
             output = modes.call_under(_Outside(flow), modes.current(), model, args, kwargs)
-        flow.kept(all_tensors(output))
-        flow.graph.ends = flow.ends.found()
+        flow.finish(all_tensors(output))
     return result
 
 

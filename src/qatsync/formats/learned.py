@@ -1,12 +1,11 @@
 """Learned ranges: LSQ's gradient, applied to the logarithm of each scale.
 
-Ranges stay buffers. The optimizer gets one flat parameter of *nudges*, which is zero between
-steps, and whose gradient is that of the loss by each ``log(scale)``. The commit multiplies each
-range by ``exp(nudge)`` and zeroes the nudge again. So weight decay has nothing to act on, no step
-can make a scale negative, and the gradient needs no factor that depends on the batch.
+Ranges stay buffers. The optimizer gets one flat parameter of *log-scale deltas*, stored as
+``qatsync_nudges``. It is zero between steps, and its gradient is that of the loss by each
+``log(scale)``. The commit multiplies each range by ``exp(delta)`` and zeroes the delta again. So
+weight decay has nothing to act on, no step can make a scale negative, and the gradient needs no
+factor that depends on the batch.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,13 +15,6 @@ from torch import Tensor
 GAIN = 10.0
 _LARGEST_STEP = 0.05
 SMALLEST_CLIP = 0.05
-
-
-class Clip(NamedTuple):
-    """For each output channel of a weight: the share of its largest value that has the top code."""
-
-    ratio: Tensor
-    log_scale_delta: Tensor | None = None
 
 
 def factors(deltas: Tensor) -> Tensor:

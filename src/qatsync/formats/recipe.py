@@ -1,9 +1,14 @@
 """Which formats a model is trained for."""
 
+import json
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
 
+from qatsync.formats import recipe_file
 from qatsync.formats.specs import Activations, Weights
 
 
@@ -21,6 +26,8 @@ class Recipe:
         first_and_last: A recipe for the first and last layers, which suffer most from few bits:
             those that read no other layer, and those that no other layer reads. A model may
             have several stems and heads. Overrides come before it.
+        embeddings: The format of embedding tables, whose channels are their rows. By default they
+            stay in float.
     """
 
     weights: Weights = field(default_factory=Weights)
@@ -28,6 +35,7 @@ class Recipe:
     momentum: float = 0.01
     overrides: Mapping[str, "Recipe | None"] = field(default_factory=dict, hash=False)
     first_and_last: "Recipe | None" = None
+    embeddings: Weights | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.weights, Weights):
@@ -36,11 +44,32 @@ class Recipe:
             raise TypeError(
                 f"activations must be a qatsync.Activations or None, not {self.activations!r}"
             )
+        if not isinstance(self.embeddings, Weights | None):
+            raise TypeError(
+                f"embeddings must be a qatsync.Weights or None, not {self.embeddings!r}"
+            )
         if not 0 <= self.momentum <= 1:
             raise ValueError(f"momentum must be between 0 and 1, not {self.momentum}")
         overrides = {glob: _override(glob, value) for glob, value in self.overrides.items()}
         object.__setattr__(self, "overrides", overrides)
         object.__setattr__(self, "first_and_last", _override("first_and_last", self.first_and_last))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the recipe as JSON."""
+        content = {"version": recipe_file.VERSION, **recipe_file.to_json(self)}
+        Path(path).write_text(json.dumps(content, indent=2) + "\n")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Recipe":
+        """Read a recipe from JSON. Keys that are left out take their defaults."""
+        try:
+            return recipe_from_json(recipe_file.parse(Path(path).read_bytes()))
+        except ValueError as error:
+            raise ValueError(f"cannot read the recipe {os.fspath(path)}: {error}") from None
+
+
+def recipe_from_json(content: dict[str, Any]) -> Recipe:
+    return recipe_file.Reader(Recipe, get_recipe).read(Recipe, content)
 
 
 def _override(glob: str, value: "Recipe | str | None") -> Recipe | None:
@@ -68,6 +97,7 @@ RECIPES = {
     "w4a4": Recipe(Weights(4, learned=True), Activations(4, learned=True), first_and_last=Recipe()),
     # Not learned: in groups there is little to gain by clipping, and a language model loses by it.
     "int4-weight-only": Recipe(Weights(4, "group"), None),
+    "fp8": Recipe(Weights(format="fp8_e4m3"), Activations(format="fp8_e4m3")),
 }
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic, in plain PyTorch: ``clamp(round_half_even(x / scale) + zero_point)``.
+"""The arithmetic, in plain PyTorch: ``clamp(round(x / scale) + zero_point)``.
 
 The kernels are tested against this file, and export reads its scales.
 """
@@ -11,12 +11,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qatsync import _torch_private as private
-from qatsync.formats.learned import GAIN, Clip
-from qatsync.formats.specs import ActivationFormat, WeightFormat
+from qatsync.formats.learned import GAIN
+from qatsync.formats.numbers import NumberFormat
+from qatsync.formats.scaled import (
+    SMALLEST_SCALE,
+    ActivationFormat,
+    StoredScales,
+    WeightFormat,
+    divide,
+)
 
 Clamp = tuple[float, float]
-
-SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
 class Norm(NamedTuple):
@@ -33,23 +38,18 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def scale_and_zero_point(span: Tensor, grid: ActivationFormat) -> tuple[Tensor, Tensor, Tensor]:
+def scale_and_zero_point(span: Tensor, fmt: ActivationFormat) -> tuple[Tensor, Tensor, Tensor]:
     """For a ``(low, high)`` pair: the scale, the zero point, and whether they can be used.
 
     A site that has seen nothing, or only zeros, has no usable scale and stays in float.
     """
     low, high = span[..., 0].clamp(max=0), span[..., 1].clamp(min=0)
-    width = torch.maximum(-low, high) if grid.symmetric else high - low
-    scale = _divide(width, grid.qmax)
+    width = torch.maximum(-low, high) if fmt.symmetric else high - low
+    scale = divide(width, fmt.number.qmax)
     usable = (scale >= SMALLEST_SCALE) & (scale < math.inf)
     scale = torch.where(usable, scale, 1.0)
-    zero_point = torch.zeros_like(scale) if grid.symmetric else torch.round(-low / scale)
+    zero_point = torch.zeros_like(scale) if fmt.symmetric else torch.round(-low / scale)
     return scale, zero_point, usable
-
-
-def _divide(x: Tensor, by: int) -> Tensor:
-    # CUDA turns a division by a Python number into a multiplication, which rounds differently.
-    return x / torch.full((), by, dtype=x.dtype, device=x.device)
 
 
 def extremes(x: Tensor) -> Tensor:
@@ -112,11 +112,12 @@ class _FakeQuantize(torch.autograd.Function):
         low: Tensor,
         high: Tensor,
         limit: Tensor,
+        number: NumberFormat,
         log_scale_delta: Tensor | None,
         clamp: Clamp | None,
     ) -> Any:
         given, x = x, clamped(x, clamp)
-        steps = torch.div(widened(x), scale).round_()
+        steps = number.round(torch.div(widened(x), scale))
         kept, passes = _within(steps, low, high)
         y = kept.mul_(scale).to(x.dtype)
         if not (_host_can_look(x) and limit.all() and math.isfinite(steps.sum())):
@@ -139,41 +140,47 @@ class _FakeQuantize(torch.autograd.Function):
         log_scale_delta = (
             (widened(grad) * slope[0]).sum_to_size(ctx.delta_shape) / GAIN if slope else None
         )
-        return torch.where(passes, grad, 0.0), None, None, None, None, log_scale_delta, None
+        return torch.where(passes, grad, 0.0), None, None, None, None, None, log_scale_delta, None
 
 
 def fake_quantize(
     x: Tensor,
     span: Tensor,
-    grid: ActivationFormat,
+    fmt: ActivationFormat,
     log_scale_delta: Tensor | None = None,
     clamp: Clamp | None = None,
 ) -> Tensor:
     """Clamp, and round to the grid over ``span``. The gradient passes where neither cut."""
-    return round_to(x, steps_over(span, grid), log_scale_delta, clamp)
+    return round_to(x, steps_over(span, fmt), fmt.number, log_scale_delta, clamp)
 
 
-def steps_over(span: Tensor, grid: ActivationFormat) -> list[Tensor]:
+def steps_over(span: Tensor, fmt: ActivationFormat) -> list[Tensor]:
     """The scale, the first and last steps, and the size below which a value is quantized."""
-    scale, zero_point, usable = scale_and_zero_point(span, grid)
+    scale, zero_point, usable = scale_and_zero_point(span, fmt)
     limit = torch.where(usable, math.inf, torch.zeros_like(scale))
-    return [scale, grid.qmin - zero_point, grid.qmax - zero_point, limit]
+    return [scale, fmt.number.qmin - zero_point, fmt.number.qmax - zero_point, limit]
 
 
 def round_to(
-    x: Tensor, steps: list[Tensor], log_scale_delta: Tensor | None, clamp: Clamp | None
+    x: Tensor,
+    steps: list[Tensor],
+    number: NumberFormat,
+    log_scale_delta: Tensor | None,
+    clamp: Clamp | None,
 ) -> Tensor:
     if is_transformed():
-        return _round_in_plain_ops(clamped(x, clamp), steps, log_scale_delta)
-    return _FakeQuantize.apply(x, *steps, log_scale_delta, clamp)
+        return _round_in_plain_ops(clamped(x, clamp), steps, number, log_scale_delta)
+    return _FakeQuantize.apply(x, *steps, number, log_scale_delta, clamp)
 
 
-def _round_in_plain_ops(x: Tensor, steps: list[Tensor], log_scale_delta: Tensor | None) -> Tensor:
+def _round_in_plain_ops(
+    x: Tensor, steps: list[Tensor], number: NumberFormat, log_scale_delta: Tensor | None
+) -> Tensor:
     """``_FakeQuantize`` as the rounded value plus zeros that carry the derivatives."""
     scale, low, high, limit = (each.detach() for each in steps)
     given = x.detach()
     quantized = given.abs() < limit
-    kept, passes = _within(torch.round(widened(given) / scale), low, high)
+    kept, passes = _within(number.round(widened(given) / scale), low, high)
     y = (kept * scale).to(x.dtype)
     zero = torch.where(passes, x - given, 0.0)
     if log_scale_delta is not None:
@@ -182,75 +189,59 @@ def _round_in_plain_ops(x: Tensor, steps: list[Tensor], log_scale_delta: Tensor 
     return torch.where(quantized, y + zero.to(x.dtype), x)
 
 
-def own_spans(x: Tensor, grid: ActivationFormat) -> Tensor:
+def own_spans(x: Tensor, fmt: ActivationFormat) -> Tensor:
     """The ranges of a dynamic grid, in a shape that ``fake_quantize`` takes."""
-    x, axes = widened(x.detach()), list(range(-grid.dynamic_dims, 0))
+    x, axes = widened(x.detach()), list(range(-fmt.dynamic_dims, 0))
     return torch.stack([x.amin(axes, keepdim=True), x.amax(axes, keepdim=True)], dim=-1)
 
 
-def _grouped(weight: Tensor, grid: WeightFormat) -> tuple[Tensor, list[int], list[int]]:
-    """The weight split into groups, the axes that share a scale, and the shape of its channels."""
-    channels = [-1 if axis == grid.axis else 1 for axis in range(weight.dim())]
-    shared = [axis for axis, size in enumerate(channels) if size == 1]
-    if grid.group_size is None:
-        return weight, shared, channels
-    channels.insert(shared[0], 1)
-    return torch.unflatten(weight, shared[0], (-1, grid.group_size)), [shared[0] + 1], channels
-
-
 def quantize_weight(
-    weight: Tensor, grid: WeightFormat, clip: Tensor | None = None
+    weight: Tensor, fmt: WeightFormat, stored: StoredScales | None = None
 ) -> tuple[Tensor, Tensor]:
     """The codes, as floats, and scales that broadcast against them.
 
     With groups, both have the input axis split into ``(groups, group_size)``.
     """
-    weight, shared, channels = _grouped(widened(weight.detach()), grid)
-    ratio = None if clip is None else clip.to(weight).view(channels)
-    scale = _weight_scale(weight, shared, grid, ratio)
-    codes = torch.round(weight / scale)
-    return codes if clip is None else codes.clamp(grid.qmin, grid.qmax), scale
+    grouped, shared, channels = fmt.grouped(widened(weight.detach()))
+    ratio, _, pinned = stored or (None, None, None)
+    ratio = None if ratio is None else ratio.to(grouped).view(channels)
+    if pinned is None:
+        scale = fmt.scales(grouped, shared, ratio)
+    else:
+        shape = [1 if axis in shared else size for axis, size in enumerate(grouped.shape)]
+        scale = pinned.to(grouped).view(shape)
+        scale = scale if ratio is None else scale * ratio
+    number = fmt.number
+    codes = number.round(grouped / scale)
+    return codes if stored is None else codes.clamp(number.qmin, number.qmax), scale
 
 
-def _weight_scale(
-    weight: Tensor, shared: list[int], grid: WeightFormat, ratio: Tensor | None
+def fake_quantize_weight(
+    weight: Tensor, fmt: WeightFormat, stored: StoredScales | None = None
 ) -> Tensor:
-    if not grid.full_range:
-        largest = weight.abs().amax(shared, keepdim=True)
-        largest = largest if ratio is None else largest * ratio
-        return _divide(largest, grid.qmax).clamp(min=SMALLEST_SCALE)
-    # The finest scale that holds both ends. When its sign flips, neither has the extra code.
-    down, up = -weight.amin(shared, keepdim=True), weight.amax(shared, keepdim=True)
-    far, near = torch.maximum(down, up), torch.minimum(down, up)
-    size = torch.maximum(_divide(far, -grid.qmin), _divide(near, grid.qmax))
-    size = (size if ratio is None else size * ratio).clamp(min=SMALLEST_SCALE)
-    return torch.where(up > down, -size, size)
-
-
-def fake_quantize_weight(weight: Tensor, grid: WeightFormat, clip: Clip | None = None) -> Tensor:
-    """Round a weight to its grid. The gradient passes wherever nothing was clipped."""
+    """Round a weight to its format. The gradient passes wherever nothing was clipped."""
     if weight.numel() == 0:
         return weight
-    codes, scale = quantize_weight(weight, grid, None if clip is None else clip.ratio)
-    if clip is None:
+    codes, scale = quantize_weight(weight, fmt, stored)
+    if stored is None:
         rounded = codes * scale
-        rounded = rounded if grid.group_size is None else rounded.reshape(weight.shape)
+        rounded = rounded if fmt.group_size is None else rounded.reshape(weight.shape)
         return rounded.to(weight.dtype) + (weight - weight.detach())
-    grouped, _, channels = _grouped(weight, grid)
-    ends = [scale.new_full((), end) for end in (grid.qmin, grid.qmax, math.inf)]
-    log_scale_delta = None if clip.log_scale_delta is None else clip.log_scale_delta.view(channels)
-    rounded = round_to(grouped, [scale, *ends], log_scale_delta, None)
-    return rounded if grid.group_size is None else rounded.reshape(weight.shape)
+    grouped, _, channels = fmt.grouped(weight)
+    ends = [scale.new_full((), end) for end in (fmt.number.qmin, fmt.number.qmax, math.inf)]
+    delta = None if stored.log_scale_delta is None else stored.log_scale_delta.view(channels)
+    rounded = round_to(grouped, [scale, *ends], fmt.number, delta, None)
+    return rounded if fmt.group_size is None else rounded.reshape(weight.shape)
 
 
-def best_clip(weight: Tensor, grid: WeightFormat) -> Tensor:
+def best_clip(weight: Tensor, fmt: WeightFormat) -> Tensor:
     """The ratio for each channel that leaves it the least squared error."""
-    grouped, _, channels = _grouped(widened(weight.detach()), grid)
+    grouped, _, channels = fmt.grouped(widened(weight.detach()))
     others = [axis for axis, size in enumerate(channels) if size == 1]
     ratios = torch.linspace(1, 0.2, 33, dtype=grouped.dtype, device=grouped.device)
     errors = []
     for ratio in ratios:
-        codes, scale = quantize_weight(weight, grid, ratio)
+        codes, scale = quantize_weight(weight, fmt, StoredScales(ratio))
         errors.append((codes * scale - grouped).square().sum(others).view(-1))
     return ratios[torch.stack(errors).argmin(dim=0)]
 
@@ -267,15 +258,15 @@ def fold(bias: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
 def layer_parameters(
     weight: Tensor,
     bias: Tensor | None,
-    grid: WeightFormat,
+    fmt: WeightFormat,
     norm: Norm | None,
-    clip: Clip | None = None,
+    stored: StoredScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The weight and bias that a layer computes with.
 
     Folding comes after rounding, so the codes are the same whether a batch norm is live or folded.
     """
-    return folded(fake_quantize_weight(weight, grid, clip), bias, norm)
+    return folded(fake_quantize_weight(weight, fmt, stored), bias, norm)
 
 
 def folded(weight: Tensor, bias: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor | None]:

@@ -1,10 +1,33 @@
-"""The weights of LSTM, GRU and RNN ops."""
+"""LSTM, GRU and RNN: several weights inside one op, whose activations stay in float."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from qatsync.ops.base import Function, Keywords, Rows, Runner, WeightedOp
+from qatsync.ops.sites import OpPlan
+
+
+@dataclass(frozen=True)
+class Recurrent(WeightedOp):
+    has_one_weight: ClassVar[bool] = False
+
+    def weights(self, args: list[Any]) -> list[Tensor]:
+        position = _weight_list(args)
+        return args[2:4] if position is None else [w for w in args[position] if w.dim() == 2]
+
+    def macs(self, args: list[Any], result: Any) -> int:
+        return args[0].shape[:-1].numel() * sum(weight.numel() for weight in self.weights(args))
+
+    def run(
+        self, runner: Runner, plan: OpPlan, func: Function, args: list[Any], rest: Keywords
+    ) -> Any:
+        if (site := plan.weight) is not None and runner.quantizes():
+            args = _with_weights(args, lambda weight: runner.quantize_weight(site, weight))
+        return func(*args, **rest)
 
 
 def _weight_list(args: Sequence[Any]) -> int | None:
@@ -14,12 +37,7 @@ def _weight_list(args: Sequence[Any]) -> int | None:
     return 3 if isinstance(args[3], list | tuple) else 2
 
 
-def matrices(args: Sequence[Any]) -> list[Tensor]:
-    position = _weight_list(args)
-    return list(args[2:4]) if position is None else [w for w in args[position] if w.dim() == 2]
-
-
-def with_weights(args: list[Any], change: Callable[[Tensor], Tensor]) -> list[Any]:
+def _with_weights(args: list[Any], change: Callable[[Tensor], Tensor]) -> list[Any]:
     """The op's arguments, with ``change`` applied to each weight matrix."""
     position = _weight_list(args)
     if position is None:
@@ -52,3 +70,13 @@ def laid_out_like(tensors: list[Tensor], originals: Sequence[Tensor]) -> list[Te
     pieces.append(tensors[0].new_zeros(storage.nbytes() // originals[0].element_size() - end))
     parts = torch.cat(pieces).split([len(piece) for piece in pieces])
     return [parts[places[index]].view(w.shape) for index, w in enumerate(originals)]
+
+
+ROWS: Rows = [
+    (Recurrent("lstm", modules=(nn.LSTM, nn.LSTMCell)), [torch.lstm, torch.lstm_cell]),
+    (Recurrent("gru", modules=(nn.GRU, nn.GRUCell)), [torch.gru, torch.gru_cell]),
+    (
+        Recurrent("rnn", modules=(nn.RNN, nn.RNNCell)),
+        [torch.rnn_tanh, torch.rnn_relu, torch.rnn_tanh_cell, torch.rnn_relu_cell],
+    ),
+]

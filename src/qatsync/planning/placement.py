@@ -1,263 +1,204 @@
-"""Deciding which tensors of a graph are quantized, by the rules of the target."""
+"""Giving a site to each tensor that the target selects, and a plan to each op."""
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
-from qatsync.capture.graph import Graph, Key, Path, Source, Use, module_of
+from qatsync.capture.graph import Graph, Key, Path, Port, Use, module_of, numbered, op_name
 from qatsync.formats.recipe import Recipe, recipe_for
-from qatsync.formats.specs import ActivationFormat, WeightFormat
-from qatsync.ops import UNBOUNDED, Span
-from qatsync.planning.plan import ActivationSite, Clips, Fold, Layer, OpPlan, Plan
-from qatsync.targets import Target
+from qatsync.formats.scaled import ActivationFormat, WeightFormat
+from qatsync.ops.base import WeightedOp
+from qatsync.ops.sites import (
+    UNBOUNDED,
+    ActivationSite,
+    Fold,
+    IntegerBias,
+    OpPlan,
+    Span,
+    Stretch,
+    WeightSite,
+)
+from qatsync.planning.plan import Anchor, Plan
+from qatsync.planning.scopes import plan_modules
+from qatsync.planning.summary import list_layers
+from qatsync.targets.base import Target
+from qatsync.targets.selection import Selection
 
 
-class Placement:
-    """First finds the inputs and outputs that have to be quantized, then gives each a site."""
+def make_plan(graph: Graph, recipe: Recipe, target: Target, pinned: Collection[str] = ()) -> Plan:
+    """``pinned`` names the weight sites whose scales are stored, where that can be done."""
+    placement = _Placement(graph, recipe, target, pinned)
+    return Plan(
+        graph=graph,
+        recipe=recipe,
+        target=target,
+        ops=placement.ops,
+        modules=plan_modules(graph, placement.ops),
+        sites=tuple(placement.sites),
+        spans=tuple(placement.spans),
+        anchors=tuple(placement.anchors),
+        weights=tuple(dict.fromkeys(placement.weights.values())),
+        clips=tuple(placement.clips.values()),
+        pinned=tuple(placement.pinned.values()),
+        layers=list_layers(graph, placement.ops),
+        recipes={module_of(key.path): own for key, own in placement.recipes.items()},
+        causes=placement.causes(),
+    )
 
-    def __init__(self, graph: Graph, recipe: Recipe, target: Target) -> None:
-        self.nodes, self.target = graph.nodes, target
-        self.recipes = {
-            key: recipe_for(recipe, module_of(key.path), key in graph.ends) for key in self.nodes
-        }
-        self.names = _op_names(graph)
+
+class _Placement:
+    def __init__(
+        self, graph: Graph, recipe: Recipe, target: Target, pinned: Collection[str]
+    ) -> None:
+        self.target, self.names, self._checkpointing = target, _op_names(graph), graph.checkpointing
+        self.recipes: dict[Key, Recipe | None] = {}
+        for key, node in graph.nodes.items():
+            own = recipe_for(recipe, module_of(key.path), key in graph.ends)
+            if node.op.is_asked_for(own):
+                self.recipes[key] = own
+        self.nodes = {key: graph.nodes[key] for key in self.recipes}
+        self.clips: dict[str, Stretch] = {}
+        self.pinned: dict[str, Stretch] = {}
+        self.weights = self._weight_sites(pinned)
+        formats = {key: self._activation_format(key) for key in self.nodes}
+        self.selection = Selection(self.nodes, formats, set(self.weights), target.quantizes_input)
+        target.select(self.selection)
+        self.selection.quantize_in_clamps()
         self.sites: list[ActivationSite] = []
-        self.clips: dict[str, Clips] = {}
-        self.spans: list[Span] = []  # each site's provisional range
-        self._checkpointing = graph.checkpointing
-        self._folds = {key: norm for key in self.nodes if (norm := self._norm_after(key))}
-        self._inputs = {Use(key, 0): grid for key in self.nodes if (grid := self._layer_grid(key))}
-        self._outputs: dict[Key, ActivationFormat] = {}
-        self._integer: set[Key] = set()
-        self._heads: dict[Key, Key] = {}  # for a quantized output: the op whose kernel it ends
-        if target.both_sides:
-            self._choose_integer_ops()
-        else:
-            self._choose_skip_connections()
-        self._choose_clamps()
-        self.steps: dict[Key, OpPlan] = {}
+        self.spans: list[Span] = []
+        self.anchors: list[Anchor] = []
         self._shared: dict[tuple[Use, ActivationFormat], ActivationSite] = {}
+        self.ops: dict[Key, OpPlan] = {}
         for key in self.nodes:
-            self.steps[key] = self._step(key)
+            self.ops[key] = self._op_plan(key)
 
-    def plan(self, recipe: Recipe, layers: tuple[Layer, ...]) -> Plan:
-        recipes = {module_of(key.path): own for key, own in self.recipes.items()}
-        sites, clips = tuple(self.sites), tuple(self.clips.values())
-        return Plan(recipe, self.target, sites, clips, layers, recipes, self._causes())
-
-    def _causes(self) -> dict[str, set[str]]:
+    def causes(self) -> dict[str, set[str]]:
         causes: dict[str, set[str]] = {}
-        for key, step in self.steps.items():
-            for part in (step if step.weight else None, step.gate, *step.inputs):
-                if part is not None:
-                    causes.setdefault(part.name, set()).add(module_of(key.path))
-            if step.output is not None:
+        inputs, kernel_of = self.selection.inputs, self.selection.kernel_of
+        for key, op in self.ops.items():
+            for site in (op.weight, *op.inner, *op.inputs):
+                if site is not None:
+                    causes.setdefault(site.name, set()).add(module_of(key.path))
+            if op.output is not None:
                 # A reader that relies on this site would get one of its own without it.
-                readers = [u.key for u in self.nodes[key].users if u in self._inputs]
-                keys = [self._heads[key], *readers] if key in self._heads else readers
-                causes[step.output.name] = {module_of(each.path) for each in keys}
+                readers = [use.key for use in self.nodes[key].users if use in inputs]
+                keys = [kernel_of[key], *readers] if key in kernel_of else readers
+                causes[op.output.name] = {module_of(each.path) for each in keys}
         return causes
 
-    def is_quantized_layer(self, key: Key) -> bool:
-        return self.nodes[key].weight_shape is not None and self.recipes[key] is not None
-
-    def _grid(self, key: Key) -> ActivationFormat | None:
+    def _activation_format(self, key: Key) -> ActivationFormat | None:
         recipe = self.recipes[key]
         if recipe is None or recipe.activations is None:
             return None
         sample_dims = len(self.nodes[key].weight_shape or (0, 0)) - 1
-        return self.target.activation_grid(recipe.activations, sample_dims)
+        return self.target.activation_format(recipe.activations, sample_dims)
 
-    def _byte_grid(self, key: Key) -> ActivationFormat | None:
-        """Runtimes have integer kernels for static 8-bit activations only."""
-        grid = self._grid(key)
-        return grid if grid and grid.qmax - grid.qmin == 255 and not grid.dynamic_dims else None
-
-    def _layer_grid(self, key: Key) -> ActivationFormat | None:
-        op = self.nodes[key].op
-        takes_input = op.role == "weighted" and (op.has_kernel or not self.target.both_sides)
-        return self._grid(key) if takes_input and self.is_quantized_layer(key) else None
-
-    def _only_user(self, key: Key) -> Key | None:
-        """The one op that reads this op's output, if it reads it as it is and nothing else."""
-        node = self.nodes[key]
-        if node.escapes or node.moved or len(node.users) != 1:
-            return None
-        (user,) = node.users
-        return user.key if len(self.nodes[user.key].inputs[user.position]) == 1 else None
-
-    def _norm_after(self, key: Key) -> Key | None:
-        user = self._only_user(key)
-        if user is None or not self.is_quantized_layer(key):
-            return None
-        return user if self.nodes[user].op.role == "norm" and self.nodes[user].plain else None
-
-    def _tail(self, key: Key) -> Key:
-        """The last of the ops that a runtime runs as one kernel with this one."""
-        key = self._folds.get(key, key)
-        user = self._only_user(key)
-        if user is not None and self.nodes[user].op.role == "clamp" and self.nodes[user].plain:
-            return user
-        return key
-
-    def _choose_integer_ops(self) -> None:
-        """An op between layers runs on integers if what it reads is quantized in any case.
-
-        That keeps masks, residual streams around a layer norm and post-processing in float.
-        """
-        feeds_layer: set[Key] = set()
-        for key, node in reversed(self.nodes.items()):
-            reads_on = node.op.role in ("integer", "gated", "clamp", "curve")
-            if reads_on and any(u in self._inputs or u.key in feeds_layer for u in node.users):
-                feeds_layer.add(key)
-        layer_inputs = {s for use in self._inputs for s in self.nodes[use.key].inputs[0]}
+    def _weight_sites(self, pinned: Collection[str]) -> dict[Key, WeightSite]:
+        """The calls of a module share a site, unless they differ in format or shape."""
+        calls: dict[tuple[str, WeightFormat, tuple[int, ...]], list[Key]] = {}
         for key, node in self.nodes.items():
-            if (grid := self._byte_grid(key)) is None:
-                continue
-            if node.op.needs_output and self.is_quantized_layer(key):
-                self._quantize_output(key, grid)
-            elif node.op.role in ("integer", "gated") and key in feeds_layer:
-                sources = {source for sources in node.inputs for source in sources}
-                if all(s in layer_inputs or self._is_near_grid(s) for s in sources):
-                    self._integer.add(key)
-                    self._inputs.update({Use(key, i): grid for i in range(len(node.inputs))})
-                    self._quantize_output(key, grid)
+            op, recipe, shape = node.op, self.recipes[key], node.weight_shape
+            if isinstance(op, WeightedOp) and recipe and shape and (spec := op.weight_spec(recipe)):
+                fmt = self.target.weight_format(spec, op.axis, shape)
+                calls.setdefault((op_name(key), fmt, shape), []).append(key)
+        sites: dict[Key, WeightSite] = {}
+        for (_, fmt, shape), keys in calls.items():
+            sites |= dict.fromkeys(keys, self._weight_site(keys, fmt, shape, pinned))
+        return sites
 
-    def _quantize_output(self, key: Key, grid: ActivationFormat) -> None:
-        tail = self._tail(key)
-        self._outputs[tail], self._heads[tail] = grid, key
+    def _weight_site(
+        self, keys: list[Key], fmt: WeightFormat, shape: tuple[int, ...], pinned: Collection[str]
+    ) -> WeightSite:
+        op, name = self.nodes[keys[0]].op, self.names[keys[0]]
+        assert isinstance(op, WeightedOp)
+        sources = tuple(dict.fromkeys(each for key in keys for each in self.nodes[key].weights))
+        site = WeightSite(name, fmt, shape, sources)
+        if fmt.learned and op.has_one_weight:
+            channels = 1 if fmt.axis is None else max(shape[fmt.axis], 1)
+            site = replace(site, clips=_stretch(self.clips, op_name(keys[0]), channels))
+        if name in pinned and op.has_one_weight and len(sources) == 1:
+            size = math.prod(fmt.scales_shape(shape))
+            site = replace(site, pinned=_stretch(self.pinned, name, size))
+        return site
 
-    def _is_near_grid(self, source: Source) -> bool:
-        """Whether a value is quantized, or is an activation function of one that is."""
-        if source.producer is None or source.producer in self._outputs:
-            return source.producer is not None
-        node = self.nodes[source.producer]
-        is_function = node.op.role in ("curve", "clamp")
-        return is_function and all(s.producer in self._outputs for s in node.inputs[0])
-
-    def _choose_skip_connections(self) -> None:
-        """A residual add joins the kernel of the convolution before it if its skip is quantized."""
-        convs = {self._folds.get(key, key): key for key in self.nodes if key.kind == "conv"}
-        features, order = self._features(), {key: i for i, key in enumerate(self.nodes)}
-        for key, node in self.nodes.items():
-            if key.kind != "add" or (grid := self._byte_grid(key)) is None:
-                continue
-            mains = [
-                (convs[source.producer], position)
-                for position, (source, *others) in enumerate(node.inputs)
-                if not others
-                and source.producer in convs
-                and Use(convs[source.producer], 0) in self._inputs
-                and self._only_user(source.producer) == key
-            ]
-            if mains:
-                # Of two convolutions, the shortcut is the one whose input was made first.
-                _, main = max(mains, key=lambda m: self._input_age(m[0], order))
-                if node.inputs[1 - main] <= features:  # a mask or a position table is no skip
-                    self._inputs[Use(key, 1 - main)] = grid
-
-    def _features(self) -> set[Source]:
-        """The values that layers take, and those that come from one through ops of the table."""
-        features = {s for use in self._inputs for s in self.nodes[use.key].inputs[0]}
-        derived: set[Key | None] = set()
-        for key, node in self.nodes.items():
-            sources = {source for sources in node.inputs for source in sources}
-            features |= {source for source in sources if source.producer in derived}
-            if node.op.role in ("weighted", "norm") or sources <= features:
-                derived.add(key)
-        return features
-
-    def _input_age(self, key: Key, order: dict[Key, int]) -> int:
-        return min(order.get(source.first_use.key, 0) for source in self.nodes[key].inputs[0])
-
-    def _choose_clamps(self) -> None:
-        """Quantize in a ReLU, where it is free, if all that read it would do so the same way."""
-        for key, node in self.nodes.items():
-            if node.op.role == "clamp" and node.plain and not node.escapes and not node.moved:
-                grids = {self._inputs.get(user) for user in node.users}
-                alone = all(len(self.nodes[u.key].inputs[u.position]) == 1 for u in node.users)
-                if alone and len(grids) == 1 and (grid := grids.pop()) and not grid.dynamic_dims:
-                    self._outputs.setdefault(key, grid)
-
-    def _step(self, key: Key) -> OpPlan:
-        node, name = self.nodes[key], self.names[key]
+    def _op_plan(self, key: Key) -> OpPlan:
+        node, name, selection = self.nodes[key], self.names[key], self.selection
         inputs = tuple(self._input_site(Use(key, i)) for i in range(len(node.inputs)))
-        step = OpPlan(name, inputs if any(inputs) else (), per_sample=node.per_sample)
-        if node.op.role == "weighted" and Use(key, 0) in self._inputs and not step.inputs:
-            step = replace(step, rounded_before=True)
-        if key in self._integer and node.op.role == "gated":
-            low, high = (0.5 + math.tanh(end / 2) / 2 for end in node.spans.get(0, (0, 0)))
-            gate_grid = self._inputs[Use(key, 0)]
-            step = replace(step, gate=self._site(f"{name}.gate", gate_grid, (low, high)))
-        if key in self._outputs:
-            limits = self._limits(key)
-            site = self._site(f"{name}.out", self._outputs[key], node.spans.get(None), limits)
-            step = replace(step, output=site)
-        if (recipe := self.recipes[key]) is not None and node.weight_shape is not None:
-            grid = self.target.weight_grid(recipe.weights, node.op.axis, node.weight_shape)
-            step = replace(step, weight=grid, clips=self._clips(key, grid), fold=self._fold(key))
-            if node.holds_bias and self.target.both_sides and grid.group_size is None:
-                step = replace(step, bias_site=self._byte_input(key, step))
-        return step
+        plan = OpPlan(name, inputs if any(inputs) else (), per_sample=node.per_sample)
+        if key in selection.on_integers:
+            fmt, port = selection.inputs[Use(key, 0)], Port(key, False, 0)
+            spans = node.op.inner_sites(node.spans.get(0, (0, 0))).items()
+            inner = [self._site(f"{name}.{n}", Anchor(port, n), fmt, span) for n, span in spans]
+            plan = replace(plan, inner=tuple(inner))
+        if key in selection.outputs:
+            anchor, fmt = Anchor(Port(key, True, 0)), selection.outputs[key]
+            site = self._site(f"{name}.out", anchor, fmt, node.spans.get(None), self._limits(key))
+            plan = replace(plan, output=site)
+        if (weight := self.weights.get(key)) is None:
+            return plan
+        return replace(
+            plan,
+            weight=weight,
+            fold=self._fold(key),
+            bias=self._integer_bias(key, plan, weight),
+            rounded_before=Use(key, 0) in selection.inputs and not plan.inputs,
+        )
 
-    def _byte_input(self, key: Key, step: OpPlan) -> ActivationSite | None:
-        """The site that gives a layer its input, if that is one for an integer kernel."""
-        if self._byte_grid(key) is None:
+    def _integer_bias(self, key: Key, plan: OpPlan, weight: WeightSite) -> IntegerBias | None:
+        node, gain = self.nodes[key], self.target.bias_gain(weight.format)
+        if gain is None or not node.holds_bias or self.selection.int8_format(key) is None:
             return None
-        if step.inputs:
-            return step.inputs[0]
-        (source,) = self.nodes[key].inputs[0]
-        producer = None if source.producer is None else self.steps.get(source.producer)
-        return None if producer is None else producer.output
+        if plan.inputs:
+            site = plan.inputs[0]
+        else:
+            (source,) = node.inputs[0]
+            producer = None if source.producer is None else self.ops.get(source.producer)
+            site = None if producer is None else producer.output
+        return None if site is None else IntegerBias(site, gain)
 
     def _limits(self, key: Key) -> Span:
         """A last sigmoid sets none, since a loss needs gradients for its most wrong logits."""
-        user = self._only_user(key)
-        if user is None or (user.kind == "sigmoid" and user not in self._integer):
+        user = self.selection.only_user(key)
+        if user is None or (user.kind == "sigmoid" and user not in self.selection.on_integers):
             return UNBOUNDED
         return self.nodes[user].op.limits
 
-    def _clips(self, key: Key, grid: WeightFormat) -> Clips | None:
-        """All calls of a module share them, so that its weight is exported once."""
-        node = self.nodes[key]
-        if not grid.learned or node.op.role == "recurrent" or node.weight_shape is None:
-            return None
-        name = f"{module_of(key.path)}:{_numbered(key.kind, key.number)}"
-        if name not in self.clips:
-            start = next(reversed(self.clips.values())).stop if self.clips else 0
-            channels = 1 if grid.axis is None else max(node.weight_shape[grid.axis], 1)
-            self.clips[name] = Clips(name, start, start + channels)
-        return self.clips[name]
-
     def _input_site(self, use: Use) -> ActivationSite | None:
-        if (grid := self._inputs.get(use)) is None:
+        if (fmt := self.selection.inputs.get(use)) is None:
             return None
-        node = self.nodes[use.key]
+        node, anchor = self.nodes[use.key], Anchor(Port(use.key, False, use.position))
         name = f"{self.names[use.key]}.in{use.position or ''}"
-        if grid.dynamic_dims:
-            return ActivationSite(name, -1, grid)
+        if fmt.dynamic_dims:
+            return ActivationSite(name, -1, fmt)
         source, *others = node.inputs[use.position]
         if others:
-            return self._site(name, grid, node.spans.get(use.position))
-        if source.producer is not None and self._outputs.get(source.producer) == grid:
+            return self._site(name, anchor, fmt, node.spans.get(use.position))
+        if source.producer is not None and self.selection.outputs.get(source.producer) == fmt:
             return None
-        if (source.first_use, grid) not in self._shared:
-            self._shared[source.first_use, grid] = self._site(name, grid, None)
-        site = self._shared[source.first_use, grid]
+        if (source.first_use, fmt) not in self._shared:
+            self._shared[source.first_use, fmt] = self._site(name, anchor, fmt, None)
+        site = self._shared[source.first_use, fmt]
         # Users may read the value pooled or padded.
         self.spans[site.row] = _union(self.spans[site.row], node.spans.get(use.position))
         return site
 
     def _site(
-        self, name: str, grid: ActivationFormat, span: Span | None, limits: Span = UNBOUNDED
+        self,
+        name: str,
+        anchor: Anchor,
+        fmt: ActivationFormat,
+        span: Span | None,
+        limits: Span = UNBOUNDED,
     ) -> ActivationSite:
         low, high = (min(max(end, limits[0]), limits[1]) for end in span or (0.0, 0.0))
-        self.sites.append(ActivationSite(name, len(self.sites), grid, limits))
+        self.sites.append(ActivationSite(name, len(self.sites), fmt, limits))
         self.spans.append((low, high))
+        self.anchors.append(anchor)
         return self.sites[-1]
 
     def _fold(self, key: Key) -> Fold | None:
-        if (norm := self._folds.get(key)) is None:
+        if (norm := self.selection.folds.get(key)) is None:
             return None
         depth, name = _common_depth(key.path, norm.path), module_of(norm.path)
         # A module with two names may go by one that does not lead through its caller.
@@ -268,6 +209,13 @@ class Placement:
         if between & self._checkpointing:
             return None
         return Fold(len(key.path) - depth, tuple(filter(None, name[len(owner) :].split("."))))
+
+
+def _stretch(table: dict[str, Stretch], name: str, size: int) -> Stretch:
+    if name not in table:
+        start = next(reversed(table.values())).stop if table else 0
+        table[name] = Stretch(name, start, start + size)
+    return table[name]
 
 
 def _union(span: Span, other: Span | None) -> Span:
@@ -286,10 +234,6 @@ def _op_names(graph: Graph) -> dict[Key, str]:
     uses: Counter[str] = Counter()
     calls = {}
     for path in graph.eval_calls:
-        calls[path] = _numbered(module_of(path), uses[module_of(path)])
+        calls[path] = numbered(module_of(path), uses[module_of(path)])
         uses[module_of(path)] += 1
-    return {key: f"{calls[key.path]}:{_numbered(key.kind, key.number)}" for key in graph.nodes}
-
-
-def _numbered(name: str, number: int) -> str:
-    return f"{name}#{number}" if number else name
+    return {key: f"{calls[key.path]}:{numbered(key.kind, key.number)}" for key in graph.nodes}

@@ -1,13 +1,13 @@
-"""What ``prepare`` decided. All of it is immutable, and shared between copies of a model."""
+"""What planning decided. All of it is immutable, and shared between copies of a model."""
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 from uuid import uuid4
 
+from qatsync.capture.graph import Graph, Key, Layer, Port
 from qatsync.formats.recipe import Recipe
-from qatsync.formats.specs import ActivationFormat, WeightFormat
-from qatsync.ops import UNBOUNDED, Span
-from qatsync.targets import Target
+from qatsync.ops.sites import ActivationSite, OpPlan, Span, Stretch, WeightSite
+from qatsync.targets.base import Target
 
 T = TypeVar("T")
 
@@ -15,55 +15,6 @@ T = TypeVar("T")
 class Shared:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
-
-
-@dataclass(frozen=True)
-class ActivationSite:
-    """One activation quantizer. ``row`` is its place in the model's tables of ranges.
-
-    A site with a dynamic grid has no row, and is not among the plan's sites.
-    """
-
-    name: str
-    row: int
-    grid: ActivationFormat
-    limits: Span = UNBOUNDED
-
-
-@dataclass(frozen=True)
-class Clips:
-    """Where the ratios of one learned weight are in the model's table of clips."""
-
-    name: str
-    start: int
-    stop: int
-
-
-@dataclass(frozen=True)
-class Fold:
-    """Where the batch norm after a layer is: ``up`` callers out, then down ``path``."""
-
-    up: int
-    path: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class OpPlan:
-    """What happens at one op."""
-
-    name: str
-    inputs: tuple[ActivationSite | None, ...] = ()
-    output: ActivationSite | None = None
-    gate: ActivationSite | None = None  # the sigmoid inside a SiLU
-    weight: WeightFormat | None = None
-    clips: Clips | None = None
-    fold: Fold | None = None
-    bias_site: ActivationSite | None = (
-        None  # that of the input, if the layer's bias ships as integers
-    )
-    rounded_before: bool = False  # a layer whose input an earlier op's site has quantized
-    # For a batch norm that takes statistics in eval mode too: whether they are each sample's own.
-    per_sample: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -108,23 +59,31 @@ class ModulePlan(Shared):
     scope: Scope
 
 
-@dataclass(frozen=True)
-class Layer:
-    """An op that multiplies and accumulates, and why it stays in float if it does."""
+class Anchor(NamedTuple):
+    """The tensor that a site quantizes. An inner site has its op's input, and its own name."""
 
-    name: str
-    macs: int
-    reason: str | None = None
+    port: Port
+    inner: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Plan(Shared):
+    graph: Graph  # kept, so that another recipe can be planned without running the model
     recipe: Recipe
     target: Target
-    sites: tuple[ActivationSite, ...]
-    clips: tuple[Clips, ...]
+    ops: dict[Key, OpPlan]
+    modules: dict[str, ModulePlan]
+    sites: tuple[ActivationSite, ...]  # by row
+    spans: tuple[Span, ...]  # by row: what the examples showed
+    anchors: tuple[Anchor, ...]  # by row
+    weights: tuple[WeightSite, ...]
+    clips: tuple[Stretch, ...]
+    pinned: tuple[Stretch, ...]
     layers: tuple[Layer, ...]
-    # For each module with an op: its recipe. For each site and weight: whose recipes put it there.
-    recipes: dict[str, Recipe | None] = field(hash=False)
-    causes: dict[str, set[str]] = field(hash=False)
-    token: str = field(default_factory=lambda: uuid4().hex, compare=False)  # tells plans apart
+    recipes: dict[str, Recipe | None]  # for each module with an op
+    causes: dict[str, set[str]]  # for each site: the modules whose recipes put it there
+    token: str = field(default_factory=lambda: uuid4().hex)  # tells plans apart in warnings
+
+    @property
+    def learns_scales(self) -> bool:
+        return bool(self.clips) or any(site.format.learned for site in self.sites)

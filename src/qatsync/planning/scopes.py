@@ -1,25 +1,25 @@
-"""Arranging a graph's steps into the tables that frames look things up in."""
+"""Arranging a graph's op plans into the tables that frames look things up in."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from qatsync import ops
 from qatsync.capture.graph import Calls, Graph, Key, Numbering, Path, module_of
-from qatsync.planning.plan import ModulePlan, OpPlan, Scope, Series, Table
+from qatsync.ops.sites import OpPlan
+from qatsync.ops.table import OPS
+from qatsync.planning.plan import ModulePlan, Scope, Series, Table
 
 _IN_FLOAT = OpPlan("")
-_LAYER_KINDS = {op.kind for op in ops.OPS.values() if op.role in ("weighted", "recurrent")}
+_LAYER_KINDS = {op.kind for op in OPS.values() if op.is_layer}
 _ALL_IN_FLOAT = Table({kind: Series((_IN_FLOAT,), frozenset(), 1) for kind in sorted(_LAYER_KINDS)})
+_LENDING_KINDS = {*_LAYER_KINDS, "batch_norm"}
 _TRAIN_ONLY = Scope(_ALL_IN_FLOAT, _ALL_IN_FLOAT)
 _UNSEEN = "was called in a way that prepare did not see, so this call"
 
 
-def place_modules(
-    graph: Graph, steps: Mapping[Key, OpPlan], names: Iterable[str]
-) -> dict[str, ModulePlan]:
-    scopes = _Scopes(graph, steps)
-    return {name: ModulePlan(name, scopes.from_elsewhere(name)) for name in names}
+def plan_modules(graph: Graph, ops: Mapping[Key, OpPlan]) -> dict[str, ModulePlan]:
+    scopes = _Scopes(graph, ops)
+    return {name: ModulePlan(name, scopes.from_elsewhere(name)) for name in graph.modules}
 
 
 class _Scopes:
@@ -28,14 +28,14 @@ class _Scopes:
     An activation function cannot, since its next use may be on values of any size.
     """
 
-    def __init__(self, graph: Graph, steps: Mapping[Key, OpPlan]) -> None:
-        self.graph, self.steps = graph, steps
+    def __init__(self, graph: Graph, ops: Mapping[Key, OpPlan]) -> None:
+        self.graph, self.ops = graph, ops
         self.uses: dict[str, list[Path]] = defaultdict(list)
         for path in graph.eval_calls:
             self.uses[module_of(path)].append(path)
-        layers = (key for key in graph.nodes if key.kind in (*_LAYER_KINDS, "batch_norm"))
+        layers = (key for key, op in ops.items() if op.weight or key.kind in _LENDING_KINDS)
         self.lenders = _modules_around(layers)
-        self.quantizing = _modules_around(key for key in graph.nodes if _does_work(steps[key]))
+        self.quantizing = _modules_around(key for key, op in ops.items() if op.does_work)
         self._made: dict[Path, Scope] = {}
 
     def at(self, path: Path) -> Scope:
@@ -71,8 +71,10 @@ class _Scopes:
 
     def _op_series(self, path: Path, kind: str, numbering: Numbering) -> Series[OpPlan] | None:
         numbers, lengths = numbering.numbers, frozenset(numbering.lengths)
-        found = [_IN_FLOAT if n is None else self.steps[Key(path, kind, n)] for n in numbers]
-        if any(map(_does_work, found)):
+        found = [
+            _IN_FLOAT if n is None else self.ops.get(Key(path, kind, n), _IN_FLOAT) for n in numbers
+        ]
+        if any(op.does_work for op in found):
             return Series(tuple(found), lengths, numbering.loop)
         # Listed, so that they are not taken for layers that prepare never met.
         return Series((_IN_FLOAT,), lengths, 1) if kind in _LAYER_KINDS else None
@@ -87,10 +89,6 @@ class _Scopes:
         if numbering.loop or lends:
             return Series(called, frozenset(numbering.lengths), numbering.loop)
         return Series((*called, _UNPLACED), frozenset(numbering.lengths), 1)
-
-
-def _does_work(step: OpPlan) -> bool:
-    return step != OpPlan(step.name)
 
 
 def _modules_around(keys: Iterable[Key]) -> set[str]:

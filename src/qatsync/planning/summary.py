@@ -1,13 +1,10 @@
 """What is quantized, what is not, and why."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch import nn
-
-from qatsync.capture.graph import Graph, Key, module_of
-from qatsync.planning.placement import Placement
-from qatsync.planning.plan import Layer
-from qatsync.runtime.state import roots
+from qatsync.capture.graph import Graph, Key, Layer, module_of
+from qatsync.ops.sites import OpPlan
 
 _ELEMENTWISE = ("add", "cat", "mul", "repeat", "sub")
 
@@ -41,38 +38,38 @@ class Summary:
         return "\n".join(lines)
 
 
-def summary(model: nn.Module) -> Summary:
-    """List what ``prepare`` quantized, and what it left in float and why. Print the result."""
-    return Summary(tuple(layer for root in roots(model) for layer in root._qatsync.plan.layers))
-
-
-def list_layers(model: nn.Module, graph: Graph, placement: Placement) -> tuple[Layer, ...]:
-    layers = [
-        Layer(placement.names[key], node.macs, _why_float(placement, key))
-        for key, node in graph.nodes.items()
-        if node.op.role in ("weighted", "recurrent")
-    ]
+def list_layers(graph: Graph, ops: Mapping[Key, OpPlan]) -> tuple[Layer, ...]:
+    layers: list[Layer] = []
+    listed: set[str] = set()
+    for key, op in ops.items():
+        node = graph.nodes[key]
+        if op.weight is not None:
+            layers.append(Layer(op.name, node.macs))
+        elif node.op.is_layer or node.why_float:
+            layers.append(
+                Layer(op.name, node.macs, node.why_float or "the recipe keeps it in float")
+            )
+        listed.update(*(source.parameters for source in node.weights))
     evaluated = {module_of(path) for path in graph.eval_calls}
-    for name, parameter in model.named_parameters():
-        owner, _, own_name = name.rpartition(".")
-        reader = graph.readers.get(name)
-        # Position tables and the like are only added to data, which is no work to speak of.
-        is_weight = reader is None or "weight" in own_name or reader not in _ELEMENTWISE
-        if parameter.dim() < 2 or reader == "" or not is_weight:
-            continue
-        if reader in ("matmul", "addmm", "linear", "conv"):
-            reason = f"the '{reader}' that reads it stays in float"
-        elif reader is not None:
-            reason = f"'{reader}' has no quantized form"
-        elif owner in graph.train_modules and owner not in evaluated:
-            reason = "it runs only in training"
-        else:
-            reason = "no example reached it, or it runs outside Python"
-        layers.append(Layer(name, 0, reason))
+    for name in graph.matrices:
+        if name not in listed and (reason := _why_float(graph, name, evaluated)):
+            layers.append(Layer(name, 0, reason))
     return (*layers, *graph.products.values())
 
 
-def _why_float(placement: Placement, key: Key) -> str | None:
-    if placement.nodes[key].weight_shape is None:
-        return placement.nodes[key].why_float
-    return None if placement.is_quantized_layer(key) else "the recipe keeps it in float"
+def _why_float(graph: Graph, parameter: str, evaluated: set[str]) -> str | None:
+    """For a parameter that no weight site takes. None if it is not worth a line."""
+    owner, _, own_name = parameter.rpartition(".")
+    reader = graph.readers.get(parameter)
+    # Position tables and the like are only added to data, which is no work to speak of.
+    if reader == "" or (reader in _ELEMENTWISE and "weight" not in own_name):
+        return None
+    if reader == "embedding":
+        return "it is an embedding, which Recipe(embeddings=...) quantizes"
+    if reader in ("matmul", "addmm", "linear", "conv"):
+        return f"the '{reader}' that reads it stays in float"
+    if reader is not None:
+        return f"'{reader}' has no quantized form"
+    if owner in graph.train_modules and owner not in evaluated:
+        return "it runs only in training"
+    return "no example reached it, or it runs outside Python"

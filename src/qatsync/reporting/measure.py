@@ -12,12 +12,12 @@ from qatsync._examples import as_call, copied
 from qatsync.algorithms import histogram
 from qatsync.capture.preserve import untouched
 from qatsync.data_parallel.wrappers import unwrap
-from qatsync.planning.summary import summary
 from qatsync.reporting.probes import Only, Survey, Tally
 from qatsync.reporting.result import Report
 from qatsync.reporting.row import Row
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.state import Root, computing_with, roots
+from qatsync.training.controls import summary
 
 _BARS = 48
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from qatsync.algorithms import histogram
 from qatsync.formats import reference
 from qatsync.formats.reference import Clamp, Norm
-from qatsync.planning.plan import ActivationSite, OpPlan
-from qatsync.runtime.frame import Frame
-from qatsync.runtime.quantizer import Quantizer, clip_of
+from qatsync.ops.base import LayerCall
+from qatsync.ops.sites import ActivationSite, WeightSite
+from qatsync.runtime.quantizer import Context, Quantizer, stored_scales
 
 
 class Only(Quantizer):
@@ -21,30 +21,39 @@ class Only(Quantizer):
 
     def activation(
         self,
-        frame: Frame,
+        context: Context,
         site: ActivationSite,
         x: Tensor,
         clamp: Clamp | None = None,
         in_place: bool = False,
     ) -> Tensor:
         if site.name == self.name:
-            return super().activation(frame, site, x, clamp, in_place)
+            return super().activation(context, site, x, clamp, in_place)
         x = reference.clamped(x, clamp, in_place)
-        self.see(frame, site, x)
+        self.see(context, site, x)
         return x
 
-    def parameters(
-        self, frame: Frame, step: OpPlan, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    def weight(
+        self,
+        context: Context,
+        site: WeightSite,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Norm | None,
     ) -> tuple[Tensor, Tensor | None]:
-        if step.name == self.name:
-            return super().parameters(frame, step, weight, bias, norm)
-        self.see_weight(frame, step, weight)
+        if site.name == self.name:
+            return super().weight(context, site, weight, bias, norm)
+        self.see_weight(context, site, weight)
         return reference.folded(weight, bias, norm)
 
-    def see(self, frame: Frame, site: ActivationSite, x: Tensor) -> None:
+    def bias(self, context: Context, call: LayerCall, bias: Tensor, norm: Norm | None) -> Tensor:
+        is_chosen = call.plan.weight is not None and call.plan.weight.name == self.name
+        return super().bias(context, call, bias, norm) if is_chosen else bias
+
+    def see(self, context: Context, site: ActivationSite, x: Tensor) -> None:
         pass
 
-    def see_weight(self, frame: Frame, step: OpPlan, weight: Tensor) -> None:
+    def see_weight(self, context: Context, site: WeightSite, weight: Tensor) -> None:
         pass
 
 
@@ -78,26 +87,31 @@ class Survey(Only):
         super().__init__(None)
         self.tallies: dict[str, Tally] = {}
 
-    def see(self, frame: Frame, site: ActivationSite, x: Tensor) -> None:
+    def see(self, context: Context, site: ActivationSite, x: Tensor) -> None:
         if x.numel() == 0:
             return
-        grid, x = site.grid, reference.widened(x)
-        stored = None if grid.dynamic_dims else frame.root.qatsync_ranges[site.row].to(x.device)
+        grid, x = site.format, reference.widened(x)
+        stored = None if grid.dynamic_dims else context.root.qatsync_ranges[site.row].to(x.device)
         if site.name not in self.tallies:
             span = None if stored is None else (stored[0].item(), stored[1].item())
-            bits = (grid.qmax - grid.qmin).bit_length()
+            bits = grid.number.bits
             self.tallies[site.name] = Tally("activation", bits, span)
         steps = reference.steps_over(
             reference.own_spans(x, grid) if stored is None else stored, grid
         )
-        self.tallies[site.name].add(x, reference.round_to(x, steps, None, None), steps[0])
+        self.tallies[site.name].add(
+            x, reference.round_to(x, steps, grid.number, None, None), steps[0]
+        )
 
-    def see_weight(self, frame: Frame, step: OpPlan, weight: Tensor) -> None:
-        if step.weight is None or weight.numel() == 0:
+    def see_weight(self, context: Context, site: WeightSite, weight: Tensor) -> None:
+        if weight.numel() == 0:
             return
-        clip = clip_of(frame, step, weight)
-        codes, scale = reference.quantize_weight(weight, step.weight, clip and clip.ratio)
-        top = scale.abs().max().item() * -step.weight.qmin
-        tally = self.tallies.setdefault(step.name, Tally("weight", step.weight.bits, (-top, top)))
+        codes, scale = reference.quantize_weight(
+            weight, site.format, stored_scales(context, site, weight)
+        )
+        top = scale.abs().max().item() * -site.format.number.qmin
+        tally = self.tallies.setdefault(
+            site.name, Tally("weight", site.format.number.bits, (-top, top))
+        )
         tally.span = min(tally.span or (0, 0), (-top, top))  # a recurrent layer has several weights
         tally.add(reference.widened(weight).reshape(codes.shape), codes * scale, scale.abs())

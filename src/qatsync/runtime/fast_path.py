@@ -5,18 +5,16 @@ much as all that it then does. So these layers hand their op to the frame themse
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qatsync import _torch_private as private
-from qatsync.ops import OPS
-from qatsync.runtime import folding
-
-if TYPE_CHECKING:
-    from qatsync.runtime.frame import Frame
+from qatsync.ops.table import OPS
+from qatsync.runtime import stand_in
+from qatsync.runtime.frame import Frame
 
 Call = tuple[Any, ...] | None  # the function and its arguments, or None if forward does more
 
@@ -28,7 +26,7 @@ def _conv(m: Any, x: Tensor) -> Call:
 
 
 def _norm(m: Any, x: Tensor) -> Call:
-    if folding.dim(x) != 4 or (mean := m.running_mean) is None:
+    if stand_in.dim(x) != 4 or (mean := m.running_mean) is None:
         return None
     if not m.training:
         return F.batch_norm, x, mean, m.running_var, m.weight, m.bias, False, 0.0, m.eps
@@ -50,12 +48,12 @@ _CALLS: dict[type, Callable[[Any, Tensor], Call]] = {
 _FORWARDS = {cls: cls.forward for cls in _CALLS}  # type: ignore[attr-defined]
 
 
-def _can_count(frame: "Frame") -> bool:
+def _can_count(frame: Frame) -> bool:
     """Whether a batch that ``_norm`` counts is sure to be run here, and to move the statistics."""
     return not frame.module.training or (F.batch_norm in OPS and not frame.state.frozen_batch_norm)
 
 
-def run(frame: "Frame", x: Any) -> Tensor | None:
+def run(frame: Frame, x: Any) -> Tensor | None:
     """The output of the frame's module, if it is such a layer and the only mode is its caller's."""
     cls = type(frame.module)
     if torch.compiler.is_compiling() or cls.forward is not _FORWARDS.get(cls):

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from qatsync import ops
 from qatsync._torch_private import tensor_version
-from qatsync.runtime import folding
+from qatsync.ops.movers import only_moves_values
+from qatsync.runtime.stand_in import is_computed
 
 _CASTS = frozenset("bfloat16 cpu cuda double float half to type type_as".split())  # noqa: SIM905
 
@@ -35,14 +35,14 @@ class FloatInputCheck:
                 self._makers[id(tensor)] = weakref.ref(tensor), maker
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run an op that has no step."""
+        """Run an op that has no plan."""
         first, name = args[0] if args else None, getattr(func, "__name__", "an op")
         version = _version(first)
         result = func(*args, **kwargs)
         if _version(first) != version and not name.startswith(("squeeze", "unsqueeze")):
             self.note(first, name)
         elif result is not first and isinstance(result, Tensor | tuple):
-            keeps = name in _CASTS or ops.only_moves_values(func, kwargs)
+            keeps = name in _CASTS or only_moves_values(func, kwargs)
             # Tracing in torch 2.11 gives a copy for a dropout that is off.
             keeps = keeps or ("dropout" in name and not kwargs.get("training", True))
             self.note(result, self.maker(first) if keeps else name)
@@ -50,4 +50,4 @@ class FloatInputCheck:
 
 
 def _version(value: Any) -> int:
-    return tensor_version(value) if folding.is_computed(value) else 0
+    return tensor_version(value) if is_computed(value) else 0

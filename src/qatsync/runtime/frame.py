@@ -1,49 +1,31 @@
-"""The interceptor: it numbers the ops of one module call, and looks up the step for each."""
+"""The interceptor: it numbers the ops of one module call, and runs each under its plan."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from qatsync import _torch_private as private
-from qatsync import ops
-from qatsync.backends.compiled import CompiledSites
-from qatsync.planning.plan import ModulePlan, OpPlan, Scope, Table
-from qatsync.runtime import folding, modes, recompute, steps
-from qatsync.runtime.float_input_check import FloatInputCheck
-from qatsync.runtime.notices import warn_once
-from qatsync.runtime.state import Root, State
+from qatsync.formats.reference import Clamp
+from qatsync.interception import modes
+from qatsync.ops.base import LayerCall, Op, WeightedOp
+from qatsync.ops.norm import BatchNorm
+from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
+from qatsync.ops.table import OPS
+from qatsync.planning.plan import ModulePlan, Scope
+from qatsync.runtime import batch_norm, folding, recompute
+from qatsync.runtime.module_call import ModuleCall
+from qatsync.runtime.notices import CALL_REFRESH
+from qatsync.runtime.stand_in import settled
 
 
-class Frame(modes.ModuleMode):
-    """Each call has a frame of its own, since threads and torch.compile forbid shared counters."""
-
-    def __init__(
-        self,
-        module: nn.Module,
-        name: str,
-        root: Root,
-        state: State,
-        table: Table,
-        parent: "Frame | None",
-    ) -> None:
-        self.module = module
-        self.name = name
-        self.root = root
-        self.state = state
-        self.table = table
-        self.parent = parent
-        self.compiled: CompiledSites | None = None if parent is None else parent.compiled
-        self.input_check: FloatInputCheck | None = None if parent is None else parent.input_check
-        self.counts: dict[str, int] = {}
-        self.sees_callers = True  # whether a hook or a checkpoint could come between it and an op
-        self.checkpointed = False  # whether this forward has itself opened a checkpoint
-        self.traced_layer: tuple[torch.Tensor, folding.LayerCall] | None = None
+class Frame(ModuleCall):
+    """It is the ``Runner`` of each op."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        op = ops.OPS.get(func)
+        op = OPS.get(func)
         if op is not None:
             return self._run_op(op, func, args, kwargs or {})
         if func in modes.COMPOSITES:
@@ -62,55 +44,89 @@ class Frame(modes.ModuleMode):
 
     def run_only_op(self, func: Any, args: tuple[Any, ...]) -> Any:
         """The whole forward of a module that is known to call ``func`` and nothing else."""
-        if (op := ops.OPS.get(func)) is None:  # someone has replaced the function
+        if (op := OPS.get(func)) is None:  # someone has replaced the function
             return None
         self.sees_callers = False
         return self._run_op(op, func, args, {})
 
-    def resumed(self) -> "Frame":
-        """A frame that goes on from here, for a checkpointed part of this forward."""
-        frame = Frame(self.module, self.name, self.root, self.state, self.table, None)
-        frame.counts, frame.checkpointed = dict(self.counts), True
-        return frame
-
-    def _run_op(self, op: ops.Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op.role == "norm":
-            bound, _ = ops.bind(op, args, kwargs)
-            step = self._next_step(op)
-            return self._noted(op, step, bound, steps.batch_norm(self, step, bound))
-        if op.in_place and steps.is_idle_batch_count(self, args[0]):
+    def _run_op(self, op: Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if type(op) is BatchNorm:
+            bound, plan = op.bind(args, kwargs)[0], self._next_plan(op)
+            output = batch_norm.run(self, plan, bound)
+            output = output if plan is None else self.quantize(plan.output, output)
+            return self._noted(op, plan, bound, output)
+        if op.in_place and batch_norm.is_idle_batch_count(self, args[0]):
             return args[0]
-        if op.kind not in self.table.ops and op.role not in ("weighted", "recurrent"):
+        if op.kind not in self.table.ops and not op.is_layer:
             return self._run_other(func, args, kwargs)
-        bound, rest = ops.bind(op, folding.settled(args), kwargs)
-        step = self._next_step(op, bound) if ops.counts(op, bound, rest) else None
-        if step is None:
+        bound, rest = op.bind(settled(args), kwargs)
+        plan = self._next_plan(op, bound) if op.counts(bound, rest) else None
+        if plan is None:
             return self._run_other(func, args, kwargs)
         if self.state.quantizer is not None:
-            output = steps.BY_ROLE[op.role](self, step, op, func, bound, rest)
-            return self._noted(op, step, bound, output)
-        if step.weight is not None:
-            bound = steps.with_idle_deltas(self, op, bound)
+            return self._noted(op, plan, bound, op.run(self, plan, func, bound, rest))
+        if plan.weight is not None and isinstance(op, WeightedOp) and op.has_one_weight:
+            bound[op.weight] = self._tied_to_deltas(bound[op.weight])
         return func(*bound, **rest)
 
-    def _noted(self, op: ops.Op, step: OpPlan | None, args: list[Any], output: Any) -> Any:
+    def _tied_to_deltas(self, weight: Tensor) -> Tensor:
+        """In float too, the log-scale deltas need a gradient: DDP waits for every parameter's."""
+        deltas = getattr(self.root, "qatsync_nudges", None)
+        if deltas is None or not torch.is_grad_enabled():
+            return weight
+        # The sum of no elements is zero, and so is its gradient, whatever the loss.
+        return weight + deltas[:0].sum().to(weight)
+
+    def quantizes(self) -> bool:
+        return self.state.quantizer is not None and self.state.quantizer.quantizes
+
+    def quantize(
+        self,
+        site: ActivationSite | None,
+        x: Tensor,
+        clamp: Clamp | None = None,
+        in_place: bool = False,
+    ) -> Tensor:
+        quantizer = self.state.quantizer
+        if site is None or quantizer is None:
+            return x
+        return quantizer.activation(self, site, x, clamp, in_place)
+
+    def quantize_weight(self, site: WeightSite, weight: Tensor) -> Tensor:
+        quantizer = self.state.quantizer
+        return weight if quantizer is None else quantizer.weight(self, site, weight, None, None)[0]
+
+    def run_layer(self, call: LayerCall) -> Tensor:
+        quantizer, plan = self.state.quantizer, call.plan
+        assert quantizer is not None
+        if plan.fold is not None:
+            return folding.defer(self, quantizer, plan.fold, call)
+        output = quantizer.layer(self, call, None)
+        return output if plan.output is None else quantizer.activation(self, plan.output, output)
+
+    def fused_silu(self, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:
+        quantizer = self.state.quantizer
+        return None if quantizer is None else quantizer.fused_silu(self, plan, x, in_place)
+
+    def _noted(self, op: Op, plan: OpPlan | None, args: list[Any], output: Any) -> Any:
         """Follow which tensors are quantized, and speak up if a layer was wrong to rely on it."""
         if self.input_check is None or self.module.training or torch.compiler.is_dynamo_compiling():
             return output
-        maker = self.input_check.maker(args[op.data[0]])
-        if maker and step is not None and step.rounded_before and self.state.quantizer:
-            self.state.quantizer.note_float_input(self, step, maker)
-        self.input_check.note(output, op.kind if step is None or step.output is None else None)
+        if plan is not None and plan.rounded_before and self.state.quantizer is not None:
+            maker = self.input_check.maker(args[op.data[0]])
+            if maker:
+                self.state.quantizer.note_float_input(self, plan, maker)
+        self.input_check.note(output, op.kind if plan is None or plan.output is None else None)
         return output
 
-    def _next_step(self, op: ops.Op, args: list[Any] | None = None) -> OpPlan | None:
+    def _next_plan(self, op: Op, args: list[Any] | None = None) -> OpPlan | None:
         if self.sees_callers and self.look_around():
             return None
         series = self.table.ops.get(op.kind)
-        step = None if series is None else series.at(self._count(op.kind))
-        if step is None and args is not None and ops.has_weight(op, args):
+        plan = None if series is None else series.at(self._count(op.kind))
+        if plan is None and args and isinstance(op, WeightedOp) and op.is_surely_a_layer(args):
             self._warn(op.kind, "was not met by prepare, so it runs in float")
-        return step
+        return plan
 
     def _count(self, label: str) -> int:
         index = self.counts.get(label, 0)
@@ -157,8 +173,8 @@ class Frame(modes.ModuleMode):
 
     def _warn(self, kind: str, problem: str) -> None:
         if self.state.quantizer is not None:
-            warn_once(
-                f"{self.state.plan.token}{self.name}:{kind}",
-                f"'{kind}' in {self.name or 'the root module'} {problem}. Prepare the model with "
-                "an input that takes this path in more_examples=, after any change to its layers.",
+            self.warn_once(
+                f"{self.name}:{kind}",
+                f"'{kind}' in {self.name or 'the root module'} {problem}. Give prepare an input "
+                f"that takes this path in more_examples=. {CALL_REFRESH}",
             )

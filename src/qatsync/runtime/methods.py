@@ -1,86 +1,22 @@
 """The methods that ``prepare`` puts on a model's instances. Its classes are never touched."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from contextlib import suppress
-from inspect import Parameter
-from types import FunctionType, MethodType
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 
 from qatsync import _torch_private as private
 from qatsync.backends.compiled import CompiledSites
+from qatsync.capture.preserve import WANTED_MODE
+from qatsync.interception import modes
+from qatsync.interception.forwards import original
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import fast_path, modes, sync_norm
+from qatsync.runtime import fast_path
 from qatsync.runtime.float_input_check import FloatInputCheck
 from qatsync.runtime.frame import Frame
-from qatsync.runtime.state import Root, follow_ranges
-
-
-class Method(functools.partial):
-    """``function(module, root, placed, name, shadowed, ...)``, standing for ``module.<name>``.
-
-    Unlike a closure, a partial follows its module through deepcopy and pickle. ``shadowed`` is the
-    instance attribute that it replaced, if there was one.
-    """
-
-    def __new__(cls, function: Any, /, *args: Any) -> Self:
-        if args:
-            module, _, _, name, shadowed = args
-            method = None if shadowed else getattr(type(module), name)
-            function = (
-                _for_class(_source(function), method) if method else _copy(function, shadowed)
-            )
-        return super().__new__(cls, function, *args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Method, (_source(self.func),), (self.args, vars(self))
-
-    def __setstate__(self, state: Any) -> None:
-        args, attributes = state
-        function = Method(self.func, *args).func
-        super().__setstate__((function, args, {}, attributes))  # type: ignore[misc]
-
-    @property
-    def __name__(self) -> str:
-        return self.args[3]
-
-
-def _source(function: Any) -> Any:
-    return getattr(function, "source", function)
-
-
-def _copy(function: Any, like: Callable[..., Any]) -> Any:
-    """``function``, with the signature of ``like`` after the five arguments that are bound.
-
-    torch.compile reads no attribute of a partial, and limits compilations for each code object.
-    """
-    code = function.__code__.replace()
-    copy: Any = FunctionType(code, function.__globals__, None, function.__defaults__)
-    copy.source = _source(function)
-    with suppress(ValueError, TypeError):  # some callables have no signature
-        own = inspect.signature(like)
-        bound = [Parameter(f"_bound{n}", Parameter.POSITIONAL_ONLY) for n in range(5)]
-        copy.__signature__ = own.replace(parameters=[*bound, *own.parameters.values()])
-    return copy
-
-
-@functools.cache
-def _for_class(function: Any, method: Any) -> Any:
-    return _copy(function, MethodType(method, object))
-
-
-def original(module: nn.Module, name: str, shadowed: Any) -> Callable[..., Any]:
-    method = getattr(type(module), name) if shadowed is None else None
-    is_sync = name == "forward" and isinstance(module, nn.SyncBatchNorm)
-    # The interceptor does the syncing, where SyncBatchNorm's own would bypass it and refuse a CPU.
-    if method is nn.SyncBatchNorm.forward:
-        method, is_sync = private.BatchNorm.forward, False
-    bound = shadowed if method is None else functools.partial(method, module)
-    return sync_norm.unsynced(module, bound) if is_sync else bound
+from qatsync.runtime.freezing import hold_norm
+from qatsync.runtime.state import Root
+from qatsync.runtime.tables import follow_ranges
 
 
 def run(
@@ -136,18 +72,6 @@ def train_norm(
     vars(module).pop(WANTED_MODE, None)
     hold_norm(module, root._qatsync.frozen_batch_norm)
     return module
-
-
-WANTED_MODE = "_qatsync_wanted_mode"
-
-
-def hold_norm(norm: nn.Module, frozen: bool) -> None:
-    """Keep a batch norm in eval mode, or give it back the mode that it was last asked for."""
-    if not frozen:
-        norm.training = vars(norm).pop(WANTED_MODE, norm.training)
-    elif norm.running_mean is not None:
-        vars(norm).setdefault(WANTED_MODE, norm.training)
-        norm.training = False
 
 
 def convert(

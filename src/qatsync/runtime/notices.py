@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from qatsync._torch_private import run_while_tracing
 
+CALL_REFRESH = "Call qatsync.refresh(model, example) after any change to its layers."
+
 _given: set[str] = set()
 
 

@@ -1,112 +1,173 @@
-"""What a site does to a tensor. Calibration and export put their own in place of this one."""
+"""What a site does to a tensor.
 
-from typing import TYPE_CHECKING, Any
+``Quantizer`` is both the protocol and the way of training. Calibration, export and the report put
+a subclass in its place, and so run the very ops that training does.
+"""
 
+from typing import Protocol
+
+import torch
 from torch import Tensor
 
 from qatsync.backends import dispatch
-from qatsync.formats.learned import Clip
+from qatsync.backends.compiled import CompiledSites
+from qatsync.formats import reference
 from qatsync.formats.reference import Clamp, Norm
-from qatsync.planning.plan import ActivationSite, OpPlan
-from qatsync.runtime import bias as biases
-from qatsync.runtime.notices import warn_once
+from qatsync.formats.scaled import StoredScales
+from qatsync.ops.base import Keywords, LayerCall
+from qatsync.ops.sites import ActivationSite, IntegerBias, OpPlan, WeightSite
+from qatsync.runtime.notices import CALL_REFRESH
+from qatsync.runtime.tables import Tables
 
-if TYPE_CHECKING:
-    from qatsync.runtime.frame import Frame
+_FINEST_BIAS = 2**23  # with more steps than this, float32 has nothing to round
+
+
+class Context(Protocol):
+    """What a quantizer may know of the forward that it is part of."""
+
+    @property
+    def root(self) -> Tables: ...
+
+    @property
+    def compiled(self) -> CompiledSites | None: ...
+
+    def is_training(self) -> bool: ...
+
+    def pending(self) -> Tensor | None:
+        """Where to record what a site sees, if it observes."""
+
+    def warn_once(self, key: str, message: str) -> None: ...
 
 
 class Quantizer:
-    """Fake quantization, as in training."""
-
-    # False leaves weights, batch norms and SiLUs exactly as the float model computes them.
+    # False leaves weights, biases, batch norms and SiLUs as the float model computes them.
     quantizes = True
 
-    def enter(self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, root: Tables, args: tuple[object, ...], kwargs: Keywords) -> None:
         """Called with the arguments whenever the model, or a part of it, is called from outside."""
 
     def activation(
         self,
-        frame: "Frame",
+        context: Context,
         site: ActivationSite,
         x: Tensor,
         clamp: Clamp | None = None,
         in_place: bool = False,
     ) -> Tensor:
         """Quantize ``x``, after clamping it as a ReLU or hardtanh would."""
-        if site.grid.dynamic_dims:
-            return dispatch.dynamic_activation(x, site.grid)
-        root = frame.root
-        pending = _pending(frame)
-        log_scale_delta = root.qatsync_nudges[site.row].to(x.device) if site.grid.learned else None
+        root, fmt = context.root, site.format
+        if fmt.dynamic_dims:
+            return dispatch.dynamic_activation(x, fmt)
+        delta = root.qatsync_nudges[site.row].to(x.device) if fmt.learned else None
+        ranges, pending, compiled = root.qatsync_ranges, context.pending(), context.compiled
         return dispatch.activation(
-            x,
-            root.qatsync_ranges,
-            pending,
-            site.row,
-            site.grid,
-            clamp,
-            in_place,
-            log_scale_delta,
-            frame.compiled,
+            x, ranges, pending, site.row, fmt, clamp, in_place, delta, compiled
         )
 
-    def note_float_input(self, frame: "Frame", step: OpPlan, maker: str) -> None:
-        """Called when the op ``maker`` has come between a layer and its input's quantizer."""
-        warn_once(f"{frame.state.plan.token}{step.name} input", about_float_input(step, maker))
-
-    def fused_silu(self, frame: "Frame", step: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:
-        """A shortcut for the gate and the output of a SiLU, which only training itself takes."""
-        gate, output = step.gate, step.output
-        if type(self) is not Quantizer or gate is None or output is None or gate.grid.learned:
-            return None
-        ranges, rows = frame.root.qatsync_ranges, (gate.row, output.row)
-        return dispatch.fused_silu(
-            x, ranges, _pending(frame), rows, gate.grid, in_place, frame.compiled
-        )
-
-    def parameters(
-        self, frame: "Frame", step: OpPlan, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    def weight(
+        self,
+        context: Context,
+        site: WeightSite,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Norm | None,
     ) -> tuple[Tensor, Tensor | None]:
         """The weight and bias to compute with. A recurrent op asks once for each of its weights."""
-        assert step.weight is not None
-        root, site, clip = frame.root, step.bias_site, clip_of(frame, step, weight)
-        rounded, bias = dispatch.layer_parameters(weight, bias, step.weight, norm, clip)
+        stored = stored_scales(context, site, weight)
+        return dispatch.layer_parameters(weight, bias, site.format, norm, stored)
+
+    def layer(self, context: Context, call: LayerCall, norm: Norm | None) -> Tensor:
+        """The output of a layer, with ``norm`` folded in. Here its input meets its weight."""
+        site = call.plan.weight
+        assert site is not None
+        weight, bias = self.weight(context, site, call.weight, call.bias, norm)
         # Rounding the bias moves one code in thousands: too few to learn from, so a training step
         # saves the launches, but enough to show in the predictions of a deep network.
-        if root.training or frame.module.training or site is None or bias is None:
-            return rounded, bias
-        if weight.numel() == 0:
-            return rounded, bias
-        scales = biases.weight_scales(weight, step.weight, norm, clip)
-        return rounded, biases.rounded(bias, scales, root.qatsync_ranges[site.row], site.grid)
+        if bias is not None and call.plan.bias is not None and not context.is_training():
+            bias = self.bias(context, call, bias, norm)
+        return call.compute(weight, bias)
+
+    def bias(self, context: Context, call: LayerCall, bias: Tensor, norm: Norm | None) -> Tensor:
+        """As an integer kernel holds it. ``norm`` is already folded into it."""
+        site, plan = call.plan.weight, call.plan.bias
+        if not self.quantizes or site is None or plan is None or call.weight.numel() == 0:
+            return bias
+        # A weight's largest values have the scales of the whole, and are far quicker to round.
+        largest = call.weight.detach().abs().amax(list(range(1, call.weight.dim())), keepdim=True)
+        stored = stored_scales(context, site, call.weight)
+        scales = reference.quantize_weight(largest, site.format, stored)[1].flatten() / plan.gain
+        if norm is not None:
+            scales = scales * reference.fold(None, norm)[0].detach().abs()
+        return _rounded_bias(bias, scales, context.root.qatsync_ranges[plan.input.row], plan)
+
+    def fused_silu(
+        self, context: Context, plan: OpPlan, x: Tensor, in_place: bool
+    ) -> Tensor | None:
+        """A shortcut for the gate and the output of a SiLU, which only training itself takes."""
+        gate, output = plan.inner[0], plan.output
+        if type(self) is not Quantizer or output is None or gate.format.learned:
+            return None
+        ranges, rows, pending = (
+            context.root.qatsync_ranges,
+            (gate.row, output.row),
+            context.pending(),
+        )
+        return dispatch.fused_silu(
+            x, ranges, pending, rows, gate.format, in_place, context.compiled
+        )
+
+    def note_float_input(self, context: Context, plan: OpPlan, maker: str) -> None:
+        """Called when the op ``maker`` has come between a layer and its input's quantizer."""
+        context.warn_once(f"{plan.name} input", about_float_input(plan, maker))
 
 
-def about_float_input(step: OpPlan, maker: str) -> str:
+def about_float_input(plan: OpPlan, maker: str) -> str:
     return (
-        f"{step.name} gets its input in float, from a '{maker}' that prepare did not see there. "
-        "Prepare the model with an input that takes this path in more_examples=."
+        f"{plan.name} gets its input in float, from a '{maker}' that prepare did not see there. "
+        f"Give prepare an input that takes this path in more_examples=. {CALL_REFRESH}"
     )
 
 
-def _pending(frame: "Frame") -> Tensor | None:
-    """Where to record what a site sees, if it observes."""
-    root = frame.root
-    observes = (root.training or frame.module.training) and not frame.state.frozen_ranges
-    return root._qatsync_pending if observes else None
+def _rounded_bias(bias: Tensor, weight_scales: Tensor, span: Tensor, plan: IntegerBias) -> Tensor:
+    """The gradient passes."""
+    scale, _, usable = reference.scale_and_zero_point(span.to(bias.device), plan.input.format)
+    given, step = bias.detach(), scale * weight_scales
+    steps = given / step
+    change = torch.where(usable & (steps.abs() < _FINEST_BIAS), steps.round() * step - given, 0.0)
+    return bias + change.to(bias.dtype)
 
 
-def clip_of(frame: "Frame", step: OpPlan, weight: Tensor) -> Clip | None:
-    """The learned ratios of a step's weight, if it has any."""
-    clips, root = step.clips, frame.root
-    if clips is None or step.weight is None:
+def stored_scales(context: Context, site: WeightSite, weight: Tensor) -> StoredScales | None:
+    """What the model keeps of a weight's scales, unless the weight has outgrown that."""
+    if site.clips is None and site.pinned is None:
         return None
-    if step.weight.axis is not None and weight.shape[step.weight.axis] != clips.stop - clips.start:
-        warn_once(
-            f"{frame.state.plan.token}{clips.name} clips",
-            f"{clips.name} has another number of channels than prepare saw, so its weight scales "
-            "are not learned. Prepare the model after any change to its layers.",
+    if not fits(site, weight):
+        context.warn_once(
+            f"{site.name} scales",
+            f"{site.name} has another number of channels than prepare saw, so its weight scales "
+            f"are not learned or pinned. {CALL_REFRESH}",
         )
         return None
+    return scales_in(context.root, site, weight.device)
+
+
+def fits(site: WeightSite, weight: Tensor) -> bool:
+    """Whether the site's stored scales are for a weight of this shape."""
+    if site.pinned is not None:
+        return tuple(weight.shape) == site.shape
+    axis = site.format.axis
+    return (
+        site.clips is None
+        or axis is None
+        or weight.shape[axis] == site.clips.stop - site.clips.start
+    )
+
+
+def scales_in(root: Tables, site: WeightSite, device: torch.device) -> StoredScales | None:
+    clips, pinned = site.clips, site.pinned
+    scales = None if pinned is None else root.qatsync_scales[pinned.start : pinned.stop]
+    if clips is None:
+        return None if scales is None else StoredScales(None, None, scales)
     first = len(root.qatsync_ranges)
-    log_scale_delta = root.qatsync_nudges[first + clips.start : first + clips.stop]
-    return Clip(root.qatsync_clips[clips.start : clips.stop], log_scale_delta.to(weight.device))
+    delta = root.qatsync_nudges[first + clips.start : first + clips.stop].to(device)
+    return StoredScales(root.qatsync_clips[clips.start : clips.stop], delta, scales)

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qatsync import _torch_private as private
-from qatsync.runtime import modes
-
-if TYPE_CHECKING:
-    from qatsync.runtime.frame import Frame
+from qatsync.interception import modes
+from qatsync.runtime.module_call import ModuleCall
 
 
 class _Replay:
     """A recomputation, with the state and the counters that its first run began with."""
 
-    def __init__(self, frame: "Frame", function: Callable[..., Any]) -> None:
+    def __init__(self, frame: ModuleCall, function: Callable[..., Any]) -> None:
         self.start = frame.resumed()
         self.function = function
 
@@ -22,7 +20,7 @@ class _Replay:
         return modes.call_under(self.start.resumed(), modes.current(), self.function, args, {})
 
 
-def join(frame: "Frame", caller: FrameType) -> None:
+def join(frame: ModuleCall, caller: FrameType) -> None:
     """In eager mode: make the checkpoint that ``caller`` belongs to recompute under ``frame``."""
     recomputer = private.checkpoint_recomputer(caller)
     if recomputer is not None and not isinstance(getattr(*recomputer), _Replay):
@@ -30,10 +28,11 @@ def join(frame: "Frame", caller: FrameType) -> None:
         setattr(*recomputer, _Replay(frame, getattr(*recomputer)))
 
 
-def trace(frame: "Frame", checkpoint: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def trace(frame: ModuleCall, checkpoint: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Under torch.compile, where the checkpointed function may change nothing outside itself.
 
-    It counts in a frame of its own, and the counts, which are constants, leave by a side door.
+    Dynamo forbids side effects there, so it counts in a frame of its own, and the counts return
+    through a dict that is filled at trace time.
     """
     function = args[0]
     labels = [*frame.table.ops, *[f"{name}()" for name in frame.table.children]]

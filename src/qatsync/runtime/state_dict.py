@@ -1,6 +1,5 @@
 """What a prepared model adds to its state dict. docs/formats.md specifies it."""
 
-import json
 import warnings
 from typing import Any
 
@@ -8,55 +7,24 @@ import torch
 from torch import Tensor
 
 from qatsync.formats.ranges import NOTHING
-from qatsync.formats.recipe import Recipe
+from qatsync.planning.placement import make_plan
+from qatsync.runtime.freezing import set_frozen
+from qatsync.runtime.header import FROZEN, HEADER, header_of, labels, read_header
 from qatsync.runtime.notices import some
+from qatsync.runtime.replanning import take_plan
 from qatsync.runtime.state import Root
-from qatsync.training.controls import set_frozen
 
-FORMAT_VERSION = 1
 _TABLES = ("qatsync_ranges", "qatsync_updates")
-_CLIPS, _DELTAS = "qatsync_clips", "qatsync_nudges"
-# These two are buffers, since torch.distributed.checkpoint knows no other keys. Averaging two
-# models' buffers garbles them, so the State has the truth, and a state dict gets them from it.
-_HEADER, _FROZEN = "qatsync_header", "qatsync_frozen"
+_CLIPS, _DELTAS, _SCALES = "qatsync_clips", "qatsync_nudges", "qatsync_scales"
 _CHECKED = "_qatsync_checked"
 
 
 def attach(root: Root) -> None:
-    for key, value in _labels(root, root.qatsync_ranges.device).items():
+    for key, value in labels(root, root.qatsync_ranges.device).items():
         root.register_buffer(key, value)
     vars(root.qatsync_frozen)[_CHECKED] = True
-    root.register_state_dict_post_hook(_save)
-    root.register_load_state_dict_pre_hook(_load)
-
-
-def _header(root: Root) -> dict[str, Any]:
-    plan = root._qatsync.plan
-    sites = [site.name for site in plan.sites]
-    clips = [[each.name, each.stop - each.start] for each in plan.clips]
-    formats: dict[str, list[str]] = {}
-    for module in sorted(plan.recipes):
-        formats.setdefault(_format_name(plan.recipes[module]), []).append(module)
-    header = {"target": plan.target.name, "sites": sites, "clips": clips, "formats": formats}
-    return {"version": FORMAT_VERSION, **header}
-
-
-def _format_name(recipe: Recipe | None) -> str:
-    """All that decides a module's output, given its ranges."""
-    if recipe is None:
-        return "float"
-    weights, activations = recipe.weights, recipe.activations
-    name = f"w{weights.bits}-{weights.per}{weights.group_size if weights.per == 'group' else ''}"
-    if activations is not None:
-        name += f" a{activations.bits}{'-dynamic' if activations.dynamic else ''}"
-    return name
-
-
-def _labels(root: Root, device: torch.device) -> dict[str, Tensor]:
-    state = root._qatsync
-    text = json.dumps(_header(root), separators=(",", ":")).encode()
-    values = {_HEADER: list(text), _FROZEN: [state.frozen_ranges, state.frozen_batch_norm]}
-    return {key: torch.tensor(v, dtype=torch.uint8, device=device) for key, v in values.items()}
+    saving = root.register_state_dict_post_hook(_save)
+    root._qatsync_handles = saving, root.register_load_state_dict_pre_hook(_load)
 
 
 def check_loaded_properly(root: Root) -> None:
@@ -75,7 +43,7 @@ def check_loaded_properly(root: Root) -> None:
 
 def _save(root: Root, entries: dict[str, Any], prefix: str, _: Any) -> None:
     device = entries.get(prefix + "qatsync_ranges", root.qatsync_ranges).device
-    entries.update({prefix + key: value for key, value in _labels(root, device).items()})
+    entries.update({prefix + key: value for key, value in labels(root, device).items()})
 
 
 def _load(
@@ -89,24 +57,51 @@ def _load(
     _errors: list[str],
 ) -> None:
     """Runs before anything is copied, on torch's own shallow copy of the caller's dict."""
-    # Nudges are zero between steps, and their number says nothing about the fit.
+    is_prepared = any(prefix + key in entries for key in (*_TABLES, HEADER))
+    header = read_header(entries[prefix + HEADER]) if prefix + HEADER in entries else None
+    if header is not None:
+        _take_stored_plan(root, header)
+    if is_prepared:
+        _load_prepared(root, header, entries, prefix, missing, unexpected)
+    else:
+        _load_float(root, entries, prefix)
+    # The log-scale deltas are zero between steps, and their number says nothing about the fit.
     stored_deltas = entries.pop(prefix + _DELTAS, None)
     if (deltas := getattr(root, _DELTAS, None)) is not None:
         fits = stored_deltas is not None and stored_deltas.shape == deltas.shape
         entries[prefix + _DELTAS] = stored_deltas if fits else torch.zeros_like(deltas)
-    if any(prefix + key in entries for key in (*_TABLES, _HEADER)):
-        _load_prepared(root, entries, prefix, missing, unexpected)
-    else:
-        _load_float(root, entries, prefix)
     _save(root, entries, prefix, None)
 
 
+def _take_stored_plan(root: Root, header: dict[str, Any]) -> None:
+    """Version 2 brings its recipe and pinned scales. Version 1 was made with prepare's recipe."""
+    state, plan = root._qatsync, root._qatsync.plan
+    recipe, pinned = header["recipe"] or state.given_recipe, header["pinned"]
+    # Equality ignores the order of overrides, which matters.
+    recipe = next((r for r in (state.given_recipe, plan.recipe) if repr(r) == repr(recipe)), recipe)
+    if recipe is plan.recipe and pinned == [[each.name, each.size] for each in plan.pinned]:
+        return
+    new = make_plan(plan.graph, recipe, plan.target, {name for name, _ in pinned})
+    own = [[each.name, each.size] for each in new.pinned]
+    if pinned != own or (header["recipe"] and header["target"] != plan.target.name):
+        raise ValueError(
+            "this state dict carries a plan, which does not fit this model: it is for the target "
+            f"{header['target']!r}, with pinned scales for {len(pinned)} weights. The model is for "
+            f"{plan.target.name!r}, and has {sum(each in own for each in pinned)} of those weights."
+        )
+    take_plan(root, new)
+
+
 def _load_prepared(
-    root: Root, entries: dict[str, Any], prefix: str, missing: list[str], unexpected: list[str]
+    root: Root,
+    header: dict[str, Any] | None,
+    entries: dict[str, Any],
+    prefix: str,
+    missing: list[str],
+    unexpected: list[str],
 ) -> None:
-    if prefix + _HEADER in entries:
-        header = _read_header(entries[prefix + _HEADER])
-        own_header = _header(root)
+    if header is not None:
+        own_header = header_of(root)
         _check_target(header["target"], own_header["target"])
         _check_formats(header["formats"], own_header["formats"])
         stored, own = header["sites"], own_header["sites"]
@@ -118,15 +113,16 @@ def _load_prepared(
             _check_coverage(lacking, len(own))
         if header["clips"] and root._qatsync.plan.clips and prefix + _CLIPS in entries:
             _match_clips(root, entries, prefix, header["clips"], missing, unexpected)
-    if root._qatsync.plan.clips and prefix + _CLIPS in entries:
-        entries[prefix + _CLIPS] = entries[prefix + _CLIPS].to(root.qatsync_clips.dtype)
+    for key in (_CLIPS, _SCALES):
+        if hasattr(root, key) and prefix + key in entries:
+            entries[prefix + key] = entries[prefix + key].to(getattr(root, key).dtype)
     if (spans := entries.get(prefix + "qatsync_ranges")) is not None:
         entries[prefix + "qatsync_ranges"] = _checked(spans).to(root.qatsync_ranges.dtype)
     if (updates := entries.get(prefix + "qatsync_updates")) is not None:
         entries[prefix + "qatsync_updates"] = updates.to(torch.int64)
         root._qatsync_provisional = not (updates.is_meta or updates.any())
-    if prefix + _FROZEN in entries:
-        set_frozen(root, *entries[prefix + _FROZEN].tolist())
+    if prefix + FROZEN in entries:
+        set_frozen(root, *entries[prefix + FROZEN].tolist())
     root._qatsync_loads += 1
     root._qatsync_pending.fill_(NOTHING)
 
@@ -139,6 +135,8 @@ def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
         "Run some batches inside `with qatsync.calibrate(model):` now.",
         stacklevel=2,
     )
+    if (plan := root._qatsync.plan).pinned:
+        take_plan(root, make_plan(plan.graph, plan.recipe, plan.target))
     entries[prefix + "qatsync_ranges"] = root.qatsync_ranges
     entries[prefix + "qatsync_updates"] = torch.zeros_like(root.qatsync_updates)
     root._qatsync_provisional = True
@@ -146,20 +144,6 @@ def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
     if root._qatsync.plan.clips:
         entries[prefix + _CLIPS] = torch.ones_like(root.qatsync_clips)
     root._qatsync_pending.fill_(NOTHING)
-
-
-def _read_header(stored: Tensor) -> dict[str, Any]:
-    try:
-        # Averaging state dicts turns the bytes into floats.
-        header = json.loads(bytes(round(byte) for byte in stored.tolist()))
-        if header["version"] <= FORMAT_VERSION:
-            return {key: header[key] for key in ("target", "sites", "clips", "formats")}
-    except (ValueError, TypeError, KeyError, OverflowError) as error:
-        raise ValueError(f"the state dict's {_HEADER} is damaged: {error!r}") from error
-    raise ValueError(
-        f"the state dict has format version {header['version']}, and this qatsync reads up to "
-        f"{FORMAT_VERSION}; upgrade qatsync"
-    )
 
 
 def _checked(spans: Tensor) -> Tensor:
@@ -214,7 +198,7 @@ def _match_rows(
         if prefix + key in entries:
             if (size := len(entries[prefix + key])) != max(len(stored), 1):
                 raise ValueError(
-                    f"the state dict's {_HEADER} names {len(stored)} sites, and its {key} has "
+                    f"the state dict's {HEADER} names {len(stored)} sites, and its {key} has "
                     f"{size}; they come from different models"
                 )
             table = getattr(root, key).clone()
@@ -235,7 +219,7 @@ def _match_clips(
     parts = dict(zip(names, entries[prefix + _CLIPS].split(sizes), strict=True))
     table = entries[prefix + _CLIPS] = root.qatsync_clips.clone()
     for clips in root._qatsync.plan.clips:
-        if clips.name in parts and len(parts[clips.name]) == clips.stop - clips.start:
+        if clips.name in parts and len(parts[clips.name]) == clips.size:
             table[clips.start : clips.stop] = parts.pop(clips.name)
         else:
             missing.append(f"{prefix}{_CLIPS}[{clips.name}]")

@@ -14,9 +14,9 @@ from qatsync.distributed.workers import Workers
 from qatsync.formats import ranges
 from qatsync.formats.recipe import Recipe
 from qatsync.planning.plan import Plan
+from qatsync.runtime.freezing import set_frozen
 from qatsync.runtime.state import Root
-from qatsync.targets import Target
-from qatsync.training.controls import set_frozen
+from qatsync.targets.base import Target
 
 _IF_ALONE = "If this process trains alone, pass alone=True to prepare."
 
@@ -65,7 +65,7 @@ def _settings(module: nn.Module) -> str:
 
 def _describe_plan(plan: Plan) -> list[str]:
     return [
-        *(f"the site {site.name!r} with {site.grid}" for site in plan.sites),
+        *(f"the site {site.name!r} with {site.format}" for site in plan.sites),
         *(f"learned scales for {clips.name!r}" for clips in plan.clips),
     ]
 
@@ -98,11 +98,7 @@ def _device(model: nn.Module) -> torch.device | None:
 
 def begin(root: Root) -> None:
     """Called at the end of ``prepare``, which has left all workers that it knew of in one state."""
-    state = root._qatsync
-    norms = [module for module in root.modules() if isinstance(module, private.BatchNorm)]
-    state.workers.channels = max((norm.num_features for norm in norms), default=0)
-    state.workers.values = root.qatsync_ranges.numel()
-    root._qatsync_met = state.workers.together
+    root._qatsync_met = root._qatsync.workers.together
 
 
 def sync_ranks_once(root: Root) -> None:

@@ -1,27 +1,21 @@
 """Committing a step's observations, by hand or after every optimizer step."""
 
-import functools
-import itertools
 import math
-import sys
 import weakref
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
 from qatsync.distributed import batch_norm, messages, relay
 from qatsync.formats import learned, ranges
 from qatsync.runtime import state_dict
 from qatsync.runtime.notices import warn_once
-from qatsync.runtime.state import Root, follow_ranges, roots
-from qatsync.training import agreement, ddp
+from qatsync.runtime.state import Root, roots
+from qatsync.runtime.tables import follow_ranges
+from qatsync.training import agreement
 
-# In order of creation, so that all workers commit their models in the same order.
-_watched: weakref.WeakValueDictionary[int, Root] = weakref.WeakValueDictionary()
-_serial = itertools.count()
 _steps_without_deltas: weakref.WeakKeyDictionary[Root, float] = weakref.WeakKeyDictionary()
 _PATIENCE = 10
 
@@ -80,7 +74,7 @@ def _commit(root: Root, overflowed: Tensor | None = None) -> None:
 
 
 def _from_all_workers(root: Root) -> tuple[Tensor, Tensor | None]:
-    """The observations and the nudges, in at most one collective."""
+    """The observations and the log-scale deltas, in at most one collective."""
     state, pending = root._qatsync, root._qatsync_pending
     workers, deltas = state.workers, getattr(root, "qatsync_nudges", None)
     mesh = getattr(deltas, "device_mesh", None)
@@ -99,7 +93,7 @@ def _from_all_workers(root: Root) -> tuple[Tensor, Tensor | None]:
 
 
 def _own_shard(deltas: Any, like: Tensor) -> Tensor:
-    """The nudges that fully_shard keeps on this worker, and elsewhere what loses any maximum."""
+    """This rank's shard, padded with -inf so that a MAX all-reduce gathers it."""
     whole = like.new_full(deltas.shape, ranges.NOTHING)
     part, mesh = whole, deltas.device_mesh
     for axis, placement in enumerate(deltas.placements):
@@ -135,40 +129,23 @@ def _check_deltas_are_held(root: Root, held: set[int]) -> None:
         _steps_without_deltas[root] = steps
     else:
         warn_once(
-            f"{root._qatsync.plan.token} nudges",
+            f"{root._qatsync.plan.token} deltas",
             "no optimizer holds the parameter qatsync_nudges, so the learned ranges do not move. "
             "Build the optimizer from model.parameters() after prepare.",
         )
 
 
-def watch(root: Root) -> None:
-    _watched[next(_serial)] = root
-    _hook_optimizers()
-    ddp.watch_wrappers()
-
-
-@functools.cache
-def _hook_optimizers() -> None:
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
-
-
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if not _watched or _inside_another_step():
-        return
-    # Looked up on each step, since fully_shard and load_state_dict(assign=True) replace parameters.
-    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    for root in list(_watched.values()):
-        if not any(id(p) in held for p in root.parameters()):
-            continue
-        state_dict.check_loaded_properly(root)
-        if _is_training(root):
-            _check_deltas_are_held(root, held)
-            _check_frozen_ranges_are_real(root)
-            # GradScaler skips a plain optimizer's step, but has a fused one run and do nothing.
-            _commit(root, getattr(optimizer, "found_inf", None))
-        else:
-            _drop_deltas(root)
-            _check_eval_mode_is_meant(root, held)
+def after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
+    """``held`` has the ids of the optimizer's parameters, some of which are this model's."""
+    state_dict.check_loaded_properly(root)
+    if _is_training(root):
+        _check_deltas_are_held(root, held)
+        _check_frozen_ranges_are_real(root)
+        # GradScaler skips a plain optimizer's step, but has a fused one run and do nothing.
+        _commit(root, getattr(optimizer, "found_inf", None))
+    else:
+        _drop_deltas(root)
+        _check_eval_mode_is_meant(root, held)
 
 
 def _check_frozen_ranges_are_real(root: Root) -> None:
@@ -203,16 +180,3 @@ def _check_eval_mode_is_meant(root: Root, held: set[int]) -> None:
 
 def _is_training(root: Root) -> bool:
     return root.training or any(module.training for module in root.modules())
-
-
-_STEP_CODE = Optimizer.profile_hook_step(update_ranges).__code__
-
-
-def _inside_another_step() -> bool:
-    """ZeroRedundancyOptimizer steps another. A counter would stay raised after a failed step."""
-    steps = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        steps += frame.f_code is _STEP_CODE
-        frame = frame.f_back
-    return steps > 1

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-import torch
 from torch import nn
 
-from qatsync import _torch_private as private
-from qatsync.formats.ranges import NOTHING
-from qatsync.runtime.methods import hold_norm
-from qatsync.runtime.state import Root, change, computing_with, roots
+from qatsync.planning.summary import Summary
+from qatsync.runtime.freezing import set_frozen
+from qatsync.runtime.state import computing_with, roots
 from qatsync.training.blocks import block
 
 
@@ -31,17 +29,6 @@ def unfreeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) 
         set_frozen(
             root, state.frozen_ranges and not ranges, state.frozen_batch_norm and not batch_norm
         )
-
-
-def set_frozen(root: Root, ranges: bool, batch_norm: bool) -> None:
-    change(root, frozen_ranges=bool(ranges), frozen_batch_norm=bool(batch_norm))
-    with torch.inference_mode():  # in which these tensors may have been made
-        root.qatsync_frozen[0], root.qatsync_frozen[1] = bool(ranges), bool(batch_norm)
-        if ranges:
-            root._qatsync_pending.fill_(NOTHING)
-    for module in root.modules():
-        if isinstance(module, private.BatchNorm):
-            hold_norm(module, batch_norm)
 
 
 @block
@@ -67,3 +54,8 @@ def ranges(model: nn.Module) -> dict[str, tuple[float, float]]:
             root._qatsync.plan.sites, root.qatsync_ranges.tolist(), strict=False
         )
     }
+
+
+def summary(model: nn.Module) -> Summary:
+    """List what ``prepare`` quantized, and what it left in float and why. Print the result."""
+    return Summary(tuple(layer for root in roots(model) for layer in root._qatsync.plan.layers))

@@ -1,32 +1,22 @@
 """What happens by itself when DistributedDataParallel wraps a prepared model."""
 
-import functools
 import warnings
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from qatsync.interception.sync_norm import is_stock
 from qatsync.planning.plan import Plan
 from qatsync.runtime.state import Root, is_root
-from qatsync.runtime.sync_norm import is_stock
 from qatsync.training import agreement, join
-
-
-@functools.cache
-def watch_wrappers() -> None:
-    nn.modules.module.register_module_module_registration_hook(_on_registration)
-
-
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        _adopt(parent, child)
 
 
 def check_wrappers(model: nn.Module, plan: Plan) -> None:
     """For a model that is wrapped first and prepared after."""
-    learned = plan.clips or any(site.grid.learned for site in plan.sites)
-    if learned and any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+    if plan.learns_scales and any(
+        isinstance(module, DistributedDataParallel) for module in model.modules()
+    ):
         raise ValueError(
             "this recipe adds a parameter, whose gradient DistributedDataParallel would not "
             "average: call prepare before wrapping the model"
@@ -36,15 +26,15 @@ def check_wrappers(model: nn.Module, plan: Plan) -> None:
 def adopt_wrappers(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
-            _adopt(module, module.module)
+            adopt(module, module.module)
             # DDP decides whether to broadcast from this list, and only then renews it.
             buffers = module.module.named_buffers()
             module.modules_buffers = [b for n, b in buffers if n not in module.parameters_to_ignore]
 
 
-def _adopt(ddp: DistributedDataParallel, inner: nn.Module) -> None:
+def adopt(ddp: DistributedDataParallel, inner: nn.Module) -> None:
     ranks = dist.get_process_group_ranks(ddp.process_group)
-    prepared = [module for module in inner.modules() if is_root(module)]
+    prepared: list[Root] = [module for module in inner.modules() if is_root(module)]
     found = [root for root in prepared if _is_trained_by(root, ranks)]
     for root in found:
         agreement.sync_ranks(root)

@@ -1,24 +1,28 @@
-"""Turning a float model into one that trains for integers."""
+"""Turning a float model into one that trains for integers: capture, plan and apply."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from qatsync.capture.graph import Graph
-from qatsync.capture.survey import add_unreached_layers, survey
+from qatsync.capture.survey import add_unreached_layers, capture
 from qatsync.data_parallel.wrappers import unwrap
 from qatsync.distributed.workers import Workers
 from qatsync.formats.recipe import Recipe, check_overrides, get_recipe
-from qatsync.planning.placement import Placement
-from qatsync.planning.scopes import place_modules
-from qatsync.planning.summary import Summary, list_layers
+from qatsync.interception.forwards import can_wrap
+from qatsync.planning.placement import make_plan
+from qatsync.planning.plan import Plan
+from qatsync.planning.summary import Summary
+from qatsync.runtime import patching, state_dict
 from qatsync.runtime.quantizer import Quantizer
-from qatsync.runtime.state import State, attach, is_prepared
+from qatsync.runtime.replanning import size_messages
+from qatsync.runtime.state import Root, State, is_prepared
+from qatsync.runtime.tables import create_tables
 from qatsync.targets import get_target
-from qatsync.training import agreement, ddp, install
+from qatsync.targets.base import Target
+from qatsync.training import agreement, ddp, hooks
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -53,44 +57,59 @@ def prepare(
     """
     chosen, runtime = get_recipe(recipe), get_target(target)
     root = unwrap(model)
-    _check(root, more_examples)
+    check_model(root, more_examples)
     if alone and process_group is not None:
         raise ValueError("pass process_group or alone=True, not both")
-    names = [name for name, _ in root.named_modules()]
     workers = Workers(process_group, alone)
     agreement.check_same_model(root, chosen, runtime, workers)
-    check_overrides(chosen, names)
-    graph = agreement.shared_graph(lambda: _survey_all(root, example, more_examples), root, workers)
-    add_unreached_layers(graph, root)
-    placement = Placement(graph, chosen, runtime)
-    layers = list_layers(root, graph, placement)
-    if all(layer.reason for layer in layers):
-        raise ValueError(
-            f"this {type(root).__name__} has nothing to quantize: no convolution, linear or "
-            f"recurrent layer can take it. {Summary(layers)}"
-        )
-    plan = placement.plan(chosen, layers)
-    agreement.check_same_plan(root, plan, workers)
+    check_overrides(chosen, (name for name, _ in root.named_modules()))
+    plan = capture_and_plan(root, [example, *more_examples], chosen, runtime, workers)
     ddp.check_wrappers(model, plan)
-    module_plan = place_modules(graph, placement.steps, names)
     with torch.inference_mode(False):
-        attach(root, State(plan, workers, Quantizer()), placement.spans)
-        install.install(root, module_plan)
-        agreement.begin(root)
+        _apply(cast(Root, root), plan, workers)
         ddp.adopt_wrappers(model)
     return model
 
 
-def _check(model: nn.Module, more_examples: Iterable[Any]) -> None:
+def capture_and_plan(
+    model: nn.Module, examples: Sequence[Any], recipe: Recipe, target: Target, workers: Workers
+) -> Plan:
+    """The same plan on all workers, from the union of their graphs. The model stays as it is."""
+    graph = agreement.shared_graph(
+        lambda: capture(model, examples[0], examples[1:]), model, workers
+    )
+    add_unreached_layers(graph, model)
+    plan = make_plan(graph, recipe, target)
+    if not plan.weights:
+        raise ValueError(
+            f"this {type(model).__name__} has nothing to quantize: no convolution, linear or "
+            f"recurrent layer can take it. {Summary(plan.layers)}"
+        )
+    agreement.check_same_plan(model, plan, workers)
+    return plan
+
+
+def _apply(root: Root, plan: Plan, workers: Workers) -> None:
+    root._qatsync = State(plan, workers, plan.recipe, Quantizer())
+    root._qatsync_provisional, root._qatsync_loads = True, 0
+    create_tables(root, plan)
+    state_dict.attach(root)
+    patching.patch(root)
+    root._qatsync_registration = hooks.Registration(root)
+    size_messages(root)
+    agreement.begin(root)
+
+
+def check_model(model: nn.Module, more_examples: Iterable[Any]) -> None:
     if isinstance(more_examples, torch.Tensor | Mapping):
         raise TypeError("more_examples takes a list of examples; put this one in a list")
-    if not install.can_wrap(model):
+    if not can_wrap(model):
         raise TypeError("a TorchScript module runs outside Python; prepare the model it came from")
     for name, module in model.named_modules():
         if is_prepared(module):
             raise ValueError(
                 f"{f'the module {name!r}' if name else 'this model'} is already prepared; "
-                "prepare works once, so start from a float model"
+                "call qatsync.refresh if its layers have changed, or else qatsync.unprepare first"
             )
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
@@ -99,10 +118,3 @@ def _check(model: nn.Module, more_examples: Iterable[Any]) -> None:
             raise ValueError(f"{name} is on the meta device; load the weights before prepare")
         if type(tensor).__name__ == "DTensor":
             raise ValueError(f"{name} is sharded; call prepare before fully_shard")
-
-
-def _survey_all(model: nn.Module, example: Any, more_examples: Iterable[Any]) -> Graph:
-    graph = survey(model, example, "the example")
-    for index, another in enumerate(more_examples):
-        graph.merge(survey(model, another, f"more_examples[{index}]"))
-    return graph

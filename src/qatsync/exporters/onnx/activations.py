@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from qatsync.exporters.onnx import editing
 from qatsync.exporters.onnx.editing import Before
 from qatsync.exporters.onnx.markers import ACTIVATION, ActivationMark, Marks
+from qatsync.targets.onnxruntime import OnnxRuntime
 
 _MOVER_NAMES = """
     DepthToSpace Expand Flatten Gather GatherND Identity MaxPool Pad Reshape Resize Slice
@@ -37,13 +39,13 @@ def mark_of(value: ir.Value | None) -> ActivationMark | None:
 
 def _lower_marker(node: ir.Node, mark: ActivationMark) -> None:
     add, x = Before(node, mark.name), node.inputs[0]
-    dtype = _container(mark)
+    dtype = editing.data_type(mark.format.number)
     scale = add.constant("scale", mark.scale, ir.DataType.FLOAT)
     zero_point = add.constant("zero_point", mark.zero_point, dtype)
     low, high = _code_limits(mark)
     saturates = (low, high) == (dtype.min, dtype.max)
     # A clamp in float, between a kernel and its Q, would send that kernel back to float.
-    on_codes = mark.target.both_sides and dtype == ir.DataType.UINT8
+    on_codes = isinstance(mark.target, OnnxRuntime) and dtype == ir.DataType.UINT8
     if not saturates and not on_codes:
         x = _clamp_floats(add, x, mark, low, high, dtype)
     codes = add.node("QuantizeLinear", [x, scale, zero_point])
@@ -54,22 +56,25 @@ def _lower_marker(node: ir.Node, mark: ActivationMark) -> None:
     add.graph.remove(node, safe=True)
 
 
-def _container(mark: ActivationMark) -> ir.DataType:
-    bits = 16 if mark.grid.qmax - mark.grid.qmin > 255 else 8
-    return ir.DataType[f"{'INT' if mark.grid.symmetric else 'UINT'}{bits}"]
-
-
-def _code_limits(mark: ActivationMark) -> tuple[int, int]:
+def _code_limits(mark: ActivationMark) -> tuple[float, float]:
     """Rounding is monotonic, so clamping before it is clamping to the codes of the two ends."""
+    number = mark.format.number
     ends = np.array(mark.clamp or (-math.inf, math.inf), np.float32)
     with np.errstate(over="ignore"):
-        codes = np.rint(ends / np.float32(mark.scale)) + mark.zero_point
-    low, high = codes.clip(mark.grid.qmin, mark.grid.qmax)
-    return int(low), int(high)
+        codes = (
+            number.round(torch.from_numpy(ends / np.float32(mark.scale))).numpy() + mark.zero_point
+        )
+    low, high = codes.clip(number.qmin, number.qmax)
+    return float(low), float(high)
 
 
 def _clamp_floats(
-    add: Before, x: ir.Value | None, mark: ActivationMark, low: int, high: int, dtype: ir.DataType
+    add: Before,
+    x: ir.Value | None,
+    mark: ActivationMark,
+    low: float,
+    high: float,
+    dtype: ir.DataType,
 ) -> ir.Value:
     if (low, high) == (mark.zero_point, dtype.max):
         return add.node("Relu", [x])

@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import torch
+import onnx_ir as ir
 from torch import Tensor
 
-from qatsync.formats import reference
-from qatsync.formats.reference import SMALLEST_SCALE
-from qatsync.formats.specs import WeightFormat
+from qatsync.formats.scaled import SMALLEST_SCALE, StoredScales, WeightFormat
+from qatsync.runtime.weights import QuantizedWeight
 
 # Half of int32, which leaves the other half for the products that are added to it.
 _LARGEST_BIAS = 2**30
@@ -25,19 +24,24 @@ class Codes:
 
     @classmethod
     def of(
-        cls, weight: Tensor, grid: WeightFormat, clip: Tensor | None, factor: Tensor | None = None
+        cls,
+        weight: Tensor,
+        grid: WeightFormat,
+        stored: StoredScales | None,
+        factor: Tensor | None = None,
     ) -> Self:
         """What training computes with. ``factor`` is that of a folded batch norm."""
-        codes, scale = reference.quantize_weight(weight, grid, clip)
-        if grid.group_size is not None:
-            assert grid.axis is not None
-            codes, scale = codes.reshape(weight.shape), scale.squeeze(2 - grid.axis)
+        rounded = QuantizedWeight.of("", weight, grid, stored)
+        codes, scale = rounded.codes, rounded.scales
         if factor is not None:
             factor = factor.view(-1, *[1] * (weight.dim() - 1))
             scale = scale * factor
             if not grid.full_range:  # whose lowest code has no opposite
-                codes, scale = codes * factor.sign(), scale.abs().clamp(min=SMALLEST_SCALE)
-        return cls(codes.to(torch.int8).numpy(), scale.numpy(), grid.group_size)
+                codes, scale = (
+                    grid.number.encode(codes.float() * factor.sign()),
+                    scale.abs().clamp(min=SMALLEST_SCALE),
+                )
+        return cls(ir.tensor(codes.contiguous()).numpy(), scale.numpy(), grid.group_size)
 
     def transposed(self, order: list[int]) -> Self:
         return replace(self, codes=self.codes.transpose(order), scale=self.scale.transpose(order))

@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.tensor_adapters import from_torch_dtype
+
+from qatsync.formats.numbers import NumberFormat
 
 
 def nodes(model: ir.Model, *op_types: str) -> Iterator[ir.Node]:
@@ -68,3 +71,8 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     """Make everything that read ``old``, the graph's outputs included, read ``new``."""
     new.type, new.shape = old.type, old.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def data_type(number: NumberFormat) -> ir.DataType:
+    """The type in which a file holds these codes."""
+    return from_torch_dtype(number.dtype)

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from qatsync.exporters.onnx import activations, editing, tidy, weights
 from qatsync.exporters.onnx.markers import Marks
+from qatsync.targets.onnxruntime import OnnxRuntime
 
 
 def lower(model: ir.Model, marks: Marks) -> None:
@@ -21,7 +22,7 @@ def _prevent_inexact_rewrites(model: ir.Model) -> None:
     """
     for node in editing.nodes(model, "Conv", "ConvTranspose", "Gemm", "MatMul", "QuantizeLinear"):
         mark = activations.mark_of(node.inputs[0])
-        if mark is None or not mark.target.both_sides:
+        if mark is None or not isinstance(mark.target, OnnxRuntime):
             continue
         if node.op_type == "QuantizeLinear" or not node.meta.get("on_integers"):
             activations.hide_grid(node)

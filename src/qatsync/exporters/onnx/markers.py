@@ -1,7 +1,7 @@
 """The arithmetic of a trace: it leaves a marker wherever training rounds, to be lowered later."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -12,13 +12,14 @@ from torch import Tensor
 from qatsync.backends import dispatch
 from qatsync.formats import reference
 from qatsync.formats.reference import Clamp, Norm
-from qatsync.formats.specs import ActivationFormat, WeightFormat
-from qatsync.planning.plan import ActivationSite, OpPlan
-from qatsync.runtime.frame import Frame
+from qatsync.formats.scaled import ActivationFormat, StoredScales, WeightFormat
+from qatsync.ops.base import LayerCall
+from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
 from qatsync.runtime.notices import some
-from qatsync.runtime.quantizer import Quantizer, about_float_input, clip_of
+from qatsync.runtime.quantizer import Context, Quantizer, about_float_input, fits, scales_in
 from qatsync.runtime.state import Root
-from qatsync.targets import TARGETS, Target
+from qatsync.targets import TARGETS
+from qatsync.targets.base import Target
 
 DOMAIN = "qatsync"
 ACTIVATION, WEIGHT = "Activation", "Weight"
@@ -28,7 +29,7 @@ ACTIVATION, WEIGHT = "Activation", "Weight"
 class ActivationMark:
     name: str
     target: Target
-    grid: ActivationFormat
+    format: ActivationFormat
     scale: float
     zero_point: int
     clamp: Clamp | None
@@ -38,9 +39,10 @@ class ActivationMark:
 class WeightMark:
     name: str
     target: Target
-    grid: WeightFormat
+    format: WeightFormat
     eps: float | None  # of the batch norm to fold in
-    clip: tuple[float, ...] | None
+    stored: StoredScales | None = field(compare=False)
+    model: int  # tells apart the sites of several prepared models
 
 
 class Marks:
@@ -118,25 +120,29 @@ class Marking(Quantizer):
         marks.uncalibrated |= bool(plan.sites) and not root.qatsync_updates.any()
         # Read now, since buffers have no values while tracing.
         self._updates = root.qatsync_updates.tolist()
-        self._clips = root.qatsync_clips.tolist() if plan.clips else []
+        self._stored = {
+            site.name: scales_in(root, site, torch.device("cpu")) for site in plan.weights
+        }
         self._scales = [
-            [x.item() for x in reference.scale_and_zero_point(span, site.grid)]
+            [x.item() for x in reference.scale_and_zero_point(span, site.format)]
             for site, span in zip(plan.sites, root.qatsync_ranges, strict=False)
         ]
 
     def activation(
         self,
-        frame: Frame,
+        context: Context,
         site: ActivationSite,
         x: Tensor,
         clamp: Clamp | None = None,
         in_place: bool = False,
     ) -> Tensor:
-        if site.grid.dynamic_dims:  # QuantizeLinear has no such form, so this is plain arithmetic
-            return dispatch.dynamic_activation(x, site.grid)
+        if site.format.dynamic_dims:  # QuantizeLinear has no such form, so this is plain arithmetic
+            return dispatch.dynamic_activation(x, site.format)
         scale, zero_point, usable = self._scales[site.row]
         if usable and math.isfinite(zero_point):
-            mark = ActivationMark(site.name, self.target, site.grid, scale, int(zero_point), clamp)
+            mark = ActivationMark(
+                site.name, self.target, site.format, scale, int(zero_point), clamp
+            )
             y = _mark_activation(x.float(), self.marks.index(mark)).to(x.dtype)
             if not self._updates[site.row]:
                 self.marks.provisional.add(site.name)
@@ -145,19 +151,25 @@ class Marking(Quantizer):
             y = reference.clamped(x, clamp)
         return x.copy_(y) if in_place and y is not x else y
 
-    def note_float_input(self, frame: Frame, step: OpPlan, maker: str) -> None:
-        self.marks.float_inputs[step.name] = about_float_input(step, maker)
+    def note_float_input(self, context: Context, plan: OpPlan, maker: str) -> None:
+        self.marks.float_inputs[plan.name] = about_float_input(plan, maker)
 
-    def parameters(
-        self, frame: Frame, step: OpPlan, weight: Tensor, bias: Tensor | None, norm: Norm | None
+    def bias(self, context: Context, call: LayerCall, bias: Tensor, norm: Norm | None) -> Tensor:
+        return bias  # the exporter rounds it
+
+    def weight(
+        self,
+        context: Context,
+        site: WeightSite,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Norm | None,
     ) -> tuple[Tensor, Tensor | None]:
-        assert step.weight is not None
         if weight.numel() == 0:
-            return reference.layer_parameters(weight, bias, step.weight, norm)
-        clips = None if clip_of(frame, step, weight) is None else step.clips
-        clip = None if clips is None else tuple(self._clips[clips.start : clips.stop])
+            return reference.layer_parameters(weight, bias, site.format, norm)
+        stored = self._stored[site.name] if fits(site, weight) else None
         eps = None if norm is None else norm.eps
-        mark = WeightMark(step.name, self.target, step.weight, eps, clip)
+        mark = WeightMark(site.name, self.target, site.format, eps, stored, id(context.root))
         inputs = [weight] if norm is None else [weight, bias, *norm[:4]]
         shapes = [weight.shape] if norm is None else [weight.shape, weight.shape[:1]]
         outputs = torch.onnx.ops.symbolic_multi_out(

@@ -11,9 +11,8 @@ from torch import Tensor
 from qatsync.exporters.call import Call
 from qatsync.exporters.onnx.runtime import Exported
 from qatsync.formats.reference import Clamp
-from qatsync.planning.plan import ActivationSite
-from qatsync.runtime.frame import Frame
-from qatsync.runtime.quantizer import Quantizer
+from qatsync.ops.sites import ActivationSite
+from qatsync.runtime.quantizer import Context, Quantizer
 from qatsync.runtime.state import computing_with, roots
 
 _FLOAT_NOISE = 1e-3
@@ -77,17 +76,19 @@ class _Jitter(Quantizer):
 
     def activation(
         self,
-        frame: Frame,
+        context: Context,
         site: ActivationSite,
         x: Tensor,
         clamp: Clamp | None = None,
         in_place: bool = False,
     ) -> Tensor:
-        low, high = x.aminmax() if site.grid.dynamic_dims else frame.root.qatsync_ranges[site.row]
-        step = (high - low) / max(site.grid.qmax - site.grid.qmin, 255)
+        low, high = (
+            x.aminmax() if site.format.dynamic_dims else context.root.qatsync_ranges[site.row]
+        )
+        step = (high - low) / max(site.format.number.qmax - site.format.number.qmin, 255)
         noise = torch.empty_like(x).uniform_(-0.25, 0.25, generator=self.generator).mul_(step)
         moved = x.add_(noise) if in_place else noise.add_(x)
-        return super().activation(frame, site, moved, clamp, in_place)
+        return super().activation(context, site, moved, clamp, in_place)
 
 
 def _jittered(call: Call, inputs: Sequence[Tensor], seed: int) -> list[Tensor]:

@@ -12,7 +12,7 @@ from qatsync.exporters.onnx.codes import Codes
 from qatsync.exporters.onnx.editing import Before
 from qatsync.exporters.onnx.markers import WEIGHT, ActivationMark, Marks, WeightMark
 from qatsync.formats import reference
-from qatsync.runtime.bias import SAFE_WEIGHT, gain_of
+from qatsync.targets.onnxruntime import SAFE_WEIGHT, OnnxRuntime
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -28,9 +28,8 @@ def _codes(node: ir.Node, mark: WeightMark) -> Codes:
     """The codes of a marker. If it folds a batch norm, this also puts in the bias."""
     weight, *rest = (_tensor(value, mark) for value in node.inputs)
     assert weight is not None
-    clip = None if mark.clip is None else torch.tensor(mark.clip)
     if mark.eps is None:
-        return Codes.of(weight, mark.grid, clip)
+        return Codes.of(weight, mark.format, mark.stored)
     bias, mean, var, gamma, beta = [*rest, None, None][:5]
     assert mean is not None
     assert var is not None
@@ -38,7 +37,7 @@ def _codes(node: ir.Node, mark: WeightMark) -> Codes:
     if not (factor.isfinite().all() and shift.isfinite().all()):
         raise ValueError(f"the batch norm after {mark.name} divides by zero or is not finite")
     editing.replace(node.outputs[1], Before(node, mark.name).constant("bias", shift.numpy()))
-    return Codes.of(weight, mark.grid, clip, factor)
+    return Codes.of(weight, mark.format, mark.stored, factor)
 
 
 def _tensor(value: ir.Value | None, mark: WeightMark) -> Tensor | None:
@@ -74,7 +73,9 @@ class _Weight:
 
     def __init__(self, mark: WeightMark, store: _Store) -> None:
         self.mark, self.store = mark, store
-        self.dtype = ir.DataType.INT4 if mark.grid.bits <= 4 else ir.DataType.INT8
+        self.dtype = editing.data_type(mark.format.number)
+        if self.dtype == ir.DataType.INT8 and mark.format.number.bits <= 4:
+            self.dtype = ir.DataType.INT4
 
     def feed(self, value: ir.Value, weight: Codes) -> None:
         for reader, position in list(value.uses()):
@@ -90,11 +91,11 @@ class _Weight:
         layer.name = self.mark.name
         source, axis = activations.mark_of(layer.inputs[0]), _output_axis(layer)
         is_product = layer.op_type in ("Gemm", "MatMul")
-        if not self.mark.target.both_sides:
+        if not isinstance(self.mark.target, OnnxRuntime):
             value = self._dequantized(add, self._stored(add, weight), weight, axis)
         elif source is not None and _has_integer_kernel(layer, source, weight):
             value = self._for_integer_kernel(add, layer, weight, source.scale)
-        elif source is not None and source.grid.qmax != 255 and is_product:
+        elif source is not None and not source.format.is_static_int8 and is_product:
             value = self._expanded(add, weight)  # MatMulNBits would round its input again
         else:
             if layer.op_type == "Gemm" and _as_matmul(layer) and axis == 0:
@@ -111,9 +112,9 @@ class _Weight:
             _settle_added_bias(layer, weight.codes.shape[1])
         axis, gain = _output_axis(layer), 1
         if editing.operand(layer, 2) is not None:
-            gain = gain_of(self.mark.grid)
+            gain = self.mark.target.bias_gain(self.mark.format) or 1
             weight = self._put_bias(add, layer, weight.scaled_up(gain), input_scale, axis)
-        if self.mark.grid.qmax > SAFE_WEIGHT:
+        if self.mark.format.number.qmax > SAFE_WEIGHT:
             # The session option against saturation fails on codes that two layers share.
             codes = add.constant("weight_codes", weight.codes)
         elif self.dtype == ir.DataType.INT8 or (weight.codes % gain).any():
@@ -168,7 +169,7 @@ class _Weight:
 
 def _has_integer_kernel(layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:
     is_plain = weight.group_size is None and layer.op_type != "ConvTranspose"
-    return is_plain and source.grid.qmax == 255
+    return is_plain and weight.codes.dtype == np.int8 and source.format.is_static_int8
 
 
 def _settle_added_bias(matmul: ir.Node, channels: int) -> None:

@@ -1,0 +1,90 @@
+"""Where a weight comes from, so that it can be read without running the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatsync._torch_private import tree_leaves, tree_map
+
+
+class StaleSource(ValueError):
+    """The model no longer makes a weight as it did when it was captured."""
+
+
+def attribute(model: nn.Module, path: str) -> Any:
+    """By ``getattr``, which wrappers hand on to the module inside them."""
+    try:
+        return reduce(getattr, path.split("."), model) if path else model
+    except AttributeError:
+        raise StaleSource(f"{path} is gone") from None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A parameter, buffer or tensor attribute of the model."""
+
+    key: str
+    is_parameter: bool
+
+    def read(self, model: nn.Module, known: dict[int, Tensor]) -> Tensor:
+        path, _, name = self.key.rpartition(".")
+        tensor, owner = attribute(model, self.key), attribute(model, path)
+        # Pruning leaves a plain tensor in the parameter's place, which only a forward renews.
+        if not isinstance(tensor, Tensor) or (self.is_parameter and name in vars(owner)):
+            raise StaleSource(f"{self.key} is no longer a parameter")
+        return tensor
+
+
+@dataclass(frozen=True)
+class Computed:
+    """The ``index``-th tensor that a torch function made of other such expressions."""
+
+    function: Callable[..., Any] = field(compare=False, repr=False)
+    args: tuple[Any, ...] = field(compare=False, repr=False)
+    kwargs: dict[str, Any] = field(compare=False, repr=False)
+    index: int
+    in_place: bool
+    digest: str  # of all of the above, so that comparing need not walk them
+
+    def read(self, model: nn.Module, known: dict[int, Tensor]) -> Tensor:
+        def value(part: Any) -> Any:
+            if isinstance(part, torch.device):  # the model may have moved
+                return next(model.parameters()).device
+            return part.read(model, known) if isinstance(part, Stored | Computed) else part
+
+        if id(self) not in known:
+            args, kwargs = tree_map(value, (list(self.args), self.kwargs))
+            if self.in_place:
+                args[0] = args[0].clone()
+            result = self.function(*args, **kwargs)
+            made = args[:1] if self.in_place else tree_leaves(result)
+            known[id(self)] = [each for each in made if isinstance(each, Tensor)][self.index]
+        return known[id(self)]
+
+
+Expression = Stored | Computed
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    name: str  # its state-dict key, if it is a parameter
+    parameters: frozenset[str]  # those that it is made of
+    expression: Expression | None  # None if the ops that make it cannot be repeated
+    # Attributes whose values the expression has built in, such as an adapter's scaling.
+    settings: tuple[tuple[str, Any], ...] = ()
+
+    def read(self, model: nn.Module) -> Tensor:
+        """The weight, from the model's present parameters."""
+        if self.expression is None:
+            raise ValueError(
+                f"{self.name} is computed by ops that cannot be repeated outside forward"
+            )
+        for path, value in self.settings:
+            if attribute(model, path) != value:
+                raise StaleSource(f"{path} has changed")
+        with torch.no_grad():
+            return self.expression.read(model, {}).detach()

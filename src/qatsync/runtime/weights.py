@@ -1,0 +1,84 @@
+"""The codes and scales of a prepared model's weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from qatsync.formats import reference
+from qatsync.formats.scaled import StoredScales, WeightFormat
+from qatsync.ops.sites import WeightSite
+from qatsync.ops.weight_sources import StaleSource, WeightSource
+from qatsync.runtime.quantizer import fits, scales_in
+from qatsync.runtime.state import Root, roots
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """
+    Attributes:
+        name: The weight's state-dict key.
+        codes: In the weight's shape, and in ``format.number.dtype``.
+        scales: With the weight's rank. They broadcast against the codes, except that with groups
+            each stands for ``format.group_size`` consecutive codes of the input axis.
+        dtype: That of the float weight.
+    """
+
+    name: str
+    codes: Tensor = field(repr=False)
+    scales: Tensor = field(repr=False)
+    format: WeightFormat
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, name: str, weight: Tensor, fmt: WeightFormat, stored: StoredScales | None) -> Self:
+        codes, scales = reference.quantize_weight(weight, fmt, stored)
+        codes = fmt.number.encode(codes).reshape(weight.shape)
+        return cls(name, codes, scales.reshape(fmt.scales_shape(weight.shape)), fmt, weight.dtype)
+
+    def dequantize(self) -> Tensor:
+        """The weight that forward computes with."""
+        codes, shared, _ = self.format.grouped(self.codes.to(self.scales.dtype))
+        scales = self.scales if self.format.group_size is None else self.scales.unsqueeze(shared[0])
+        return (codes * scales).reshape(self.codes.shape).to(self.dtype)
+
+
+def quantized_weights(model: nn.Module) -> Iterator[QuantizedWeight]:
+    """Each quantized weight exactly as forward uses it, one at a time, in the order of its use.
+
+    A batch norm is not folded in: that changes a layer's scales and signs, but no code's size.
+    A weight that forward computes, as under weight norm, is computed again from its parameters.
+    It is named ``module.weight`` if its module has one of that shape, and otherwise after its op.
+    """
+    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    return (weight for root in roots(model) for weight in _weights_of(root, prefixes[root]))
+
+
+def _weights_of(root: Root, prefix: str) -> Iterator[QuantizedWeight]:
+    done = set()
+    for site in root._qatsync.plan.weights:
+        for source in site.sources:
+            if (key := (source, site.format, site.clips, site.pinned)) not in done:
+                done.add(key)
+                weight = read_weight(root, site, source)
+                stored = scales_in(root, site, weight.device)
+                if weight.numel():
+                    yield QuantizedWeight.of(prefix + source.name, weight, site.format, stored)
+
+
+def read_weight(root: Root, site: WeightSite, source: WeightSource) -> Tensor:
+    """One of a site's weights, in float."""
+    try:
+        weight = source.read(root)
+        if not fits(site, weight):
+            raise StaleSource(f"{source.name} has another shape")
+    except StaleSource as error:
+        raise ValueError(
+            f"the model has changed since it was prepared: {error}. Call "
+            "qatsync.refresh(model, example)."
+        ) from None
+    if not weight.isfinite().all():
+        raise ValueError(f"{source.name} is not finite, so it has no codes")
+    return weight
