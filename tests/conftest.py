@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 
 # A shell starts a background job with Ctrl-C ignored, which some tests press.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup ignores this one
 
 # The models are tiny and the tests run side by side, so more threads only contend.
 torch.set_num_threads(1)

@@ -11,7 +11,7 @@ import torch
 
 from qatsync import cli
 from tests import torchscript
-from tests.train.helpers import MODELS, arguments, load, make_folder, results, tiny, train
+from tests.train.helpers import MODELS, arguments, load, make_folder, records, results, tiny, train
 
 QATSYNC = [sys.executable, "-m", "qatsync"]
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
@@ -23,6 +23,15 @@ def two_inputs():
 
 def scripted():
     return torchscript.scripted(tiny(3))
+
+
+class ThroughNumPy(torch.nn.Module):
+    def forward(self, x):
+        return x + float(x.detach().numpy().std() > 1e9)
+
+
+def unexportable(num_classes):
+    return tiny(num_classes).append(ThroughNumPy())
 
 
 def one_batch():
@@ -111,6 +120,9 @@ def refusal(argv, capsys):
         ("--epochs 1.5", "whole number"),
         ("-b 100 --drop-last", "leaves nothing"),
         ("--start-epoch 7", "past --epochs"),
+        ("-b 1 --reestimate-batches 1", "at least two images"),
+        ("-b 1 --float-lr 1e39", "up to 1e36"),
+        ("--epochs 90 --lr-step-size 1 --lr-gamma 10", "overflow"),
         ("--bogus", "unrecognized"),
     ],
 )
@@ -129,6 +141,65 @@ def test_workers_that_cannot_meet_get_one_line(files, tmp_path, monkeypatch, cap
     monkeypatch.setenv("WORLD_SIZE", "2")
     argv = arguments(files / "data", tmp_path, f"--dist-url {url.format(tmp_path)}")
     assert message in refusal(argv, capsys)
+
+
+def test_a_model_that_cannot_be_exported_is_refused_before_training(files, tmp_path, capsys):
+    flags = "--model tests.test_cli:unexportable --float-epochs 1 --export"
+    line = refusal(arguments(files / "data", tmp_path, flags), capsys)
+    assert ".numpy()" in line
+    assert "--no-export" in line
+    assert not records(tmp_path, "train")
+
+
+def test_unreadable_validation_images_are_found_before_training(tmp_path, capsys):
+    for path in make_folder(tmp_path / "data", 2, 1).glob("val/*/*"):
+        path.write_text("no image")
+    argv = arguments(tmp_path / "data", tmp_path, "--float-epochs 1")
+    assert "none of the validation images" in refusal(argv, capsys)
+    assert not records(tmp_path, "train")
+
+
+def test_control_characters_in_names_are_shown_and_not_obeyed(tmp_path, capsys):
+    name = "a\x1b[2J\x9b\nb"
+    data = make_folder(tmp_path / "data", 2, 1, classes=("plain", name))
+    (data / "val" / name / "bad.png").write_text("no image")
+    train(data, tmp_path / "out", "--epochs 0")
+    assert r"a\x1b[2J\x9b\nb/bad.png: not an image" in capsys.readouterr().out
+    assert name in load(tmp_path / "out/checkpoint.pth")["description"]["classes"]
+    (data / "train" / "\x1b]0;title\x07").mkdir()
+    assert r"\x1b]0;title\x07 has no images" in refusal(arguments(data, tmp_path / "out"), capsys)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "report {0}/run/checkpoint.pth -o {1}/made.json",
+        f"train --data-path {{0}}/data --model {MODELS}:tiny --image-size 8 -j 0 --epochs 1 "
+        "--device cpu --no-export --output-dir {1}/made",
+        "check tests.test_cli:one_batch",
+        "train --help",
+    ],
+)
+def test_a_closed_pipe_is_no_error(files, tmp_path, monkeypatch, capsys, command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    # Closing flushes, as Python's exit does, and would raise.
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        try:
+            status = cli.main(command.format(files, tmp_path).split())
+        except SystemExit as stop:
+            status = stop.code
+    assert (status, capsys.readouterr().err) == (0, "")
+    assert any(tmp_path.glob("made*")) == ("made" in command)
+
+
+@pytest.mark.parametrize("command", ["report {} -o {}/out.json", "export {} -o {}/out.onnx"])
+def test_an_output_that_cannot_be_written_is_refused_first(files, tmp_path, capsys, command):
+    (tmp_path / "out.json").mkdir()
+    argv = command.format(files / "run/checkpoint.pth", tmp_path).split()
+    assert "out.json: it is a folder" in refusal(argv, capsys)
+    assert os.listdir(tmp_path) == ["out.json"]
 
 
 def test_a_weights_file_cannot_have_a_factory_called(files, capsys):
@@ -168,14 +239,13 @@ def test_every_command_has_help(command, capsys):
     assert f"usage: qatsync {command}" in capsys.readouterr().out
 
 
-def run(command, **options):
-    return subprocess.run(
-        command, capture_output=True, text=True, env=ENVIRONMENT, timeout=600, **options
-    )
+def run(command, env=ENVIRONMENT, **options):
+    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=600, **options)
 
 
 def test_the_default_job(tmp_path):
-    done = run([*QATSYNC, "train"], cwd=tmp_path)
+    (scratch := tmp_path / "no url#1?").mkdir()  # The workers meet in a file in here.
+    done = run([*QATSYNC, "train"], {**ENVIRONMENT, "TMPDIR": str(scratch)}, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert "All 2 workers hold bit-identical models" in done.stdout
     rows = results(tmp_path / "runs/digits")
@@ -184,18 +254,21 @@ def test_the_default_job(tmp_path):
     assert rows["exported"]["megabytes"] < rows["float"]["megabytes"] / 2
 
 
-def test_ctrl_c_on_several_workers_saves_and_leaves_no_process(files, tmp_path):
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)]
+)
+def test_a_signal_to_several_workers_saves_and_leaves_no_process(files, tmp_path, number):
     argv = arguments(files / "data", tmp_path, "--nproc 2 -j 1 --epochs 9999")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(QATSYNC + argv, env=ENVIRONMENT, process_group=0, **pipes) as process:
         try:
             assert any(line.startswith("QAT epoch 1") for line in process.stdout)
             children = psutil.Process(process.pid).children(recursive=True)
-            os.killpg(process.pid, signal.SIGINT)
+            os.killpg(process.pid, number)
             output, errors = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert (process.returncode, errors) == (130, "")
+    assert (process.returncode, errors) == (128 + number, "")
     assert "Stopped and saved" in output
     assert_all_end(children)
 

@@ -5,10 +5,10 @@ import torch
 import qatsync
 from benchmarks.accuracy.common import DEVICE, rate, shuffled
 from qatsync.train import checkpoint, zoo
-from qatsync.train.classifier import Description
+from qatsync.train.checkpoint import Description
 from qatsync.train.data import folder
 from qatsync.train.data.feed import Feed
-from qatsync.train.data.holdout import hold_out
+from qatsync.train.data.splits import hold_out
 from qatsync.train.graph import GraphedStep
 from qatsync.train.settings import Settings
 

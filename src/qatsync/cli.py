@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from qatsync._terminal import escaped, flush, say
+
 # Each module has add_arguments(parser) and run(args) -> exit status. Only the chosen one is loaded.
 COMMANDS = {
     "train": ("qatsync.train.command", "quantize an image classifier, from folder to ONNX file"),
@@ -22,7 +24,7 @@ USER_ERRORS = (ValueError, OSError, ModuleNotFoundError)
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: error: {escaped(message)} (see {self.prog} --help)\n")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -50,8 +52,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except USER_ERRORS as error:
         if os.environ.get("QATSYNC_TRACEBACK"):
             raise
-        print("qatsync: error:", " ".join(str(error).split()), file=sys.stderr)
+        say(f"qatsync: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("qatsync: interrupted", file=sys.stderr)
+        say("qatsync: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
+    finally:
+        flush()

@@ -81,6 +81,22 @@ def test_our_float_file_is_plain_and_brings_its_preprocessing(finished):
     assert made.description.preprocessing.val_crop_size == 8
 
 
+def squashing(num_classes):
+    model = tiny(num_classes)
+    model.pretrained_cfg = {"input_size": (3, 8, 8), "crop_mode": "squash"}
+    return model
+
+
+def test_a_file_without_a_crop_mode_was_trained_on_central_crops(finished, tmp_path):
+    saved, name = load(finished / "checkpoint.pth"), f"{__name__}:squashing"
+    del saved["description"]["preprocessing"]["crop_mode"]
+    saved["description"]["model"] = name
+    torch.save(saved, tmp_path / "old.pth")
+    made = [start(model=name), start(tmp_path / "old.pth", name), classifier.restore(saved)]
+    modes = [each.description.preprocessing.crop_mode for each in made]
+    assert modes == ["squash", "center", "center"]
+
+
 def test_timm_models_bring_their_preprocessing():
     made = start(model="timm/test_efficientnet", image_size=None)
     expected = Preprocessing(160, 168, 160, "bicubic")

@@ -78,7 +78,7 @@ def test_kill_9_at_any_moment_changes_no_bit(data, uninterrupted, tmp_path, seed
 
 
 # Six steps make an epoch, and the twelfth is the last before calibration.
-@pytest.mark.parametrize(("number", "step"), [("SIGTERM", 3), ("SIGINT", 12), ("SIGTERM", 27)])
+@pytest.mark.parametrize(("number", "step"), [("SIGTERM", 3), ("SIGINT", 12), ("SIGHUP", 27)])
 def test_a_signal_saves_first(data, uninterrupted, tmp_path, number, step):
     number = signal.Signals[number]
     argv = arguments(data, tmp_path, f"{FLAGS} --checkpoint-every 0 -j 1")
@@ -89,6 +89,16 @@ def test_a_signal_saves_first(data, uninterrupted, tmp_path, number, step):
     Ranks(
         ["train", "--resume", f"{tmp_path}/checkpoint.pth", "--no-export", "--device=cpu"]
     ).succeed()
+    assert_same_run(uninterrupted, tmp_path)
+
+
+def hang_up_under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal_group_at_step(3, signal.SIGHUP)
+
+
+def test_under_nohup_a_hang_up_stops_nothing(data, uninterrupted, tmp_path):
+    Ranks(arguments(data, tmp_path, f"{FLAGS} -j 1"), before=hang_up_under_nohup).succeed()
     assert_same_run(uninterrupted, tmp_path)
 
 

@@ -199,3 +199,21 @@ def test_diverged_weights_replace_no_checkpoint(finished, data, tmp_path, capsys
     assert cli.main(arguments(data, tmp_path, "--resume auto --epochs 3 --lr 1e30")) == 1
     assert "NaN or infinite" in capsys.readouterr().err
     assert_same_run(finished, tmp_path)
+
+
+def tall(num_classes):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 12 * 6, num_classes))
+    model.pretrained_cfg = {"input_size": (3, 12, 6), "crop_pct": 1.0, "crop_mode": "squash"}
+    return model
+
+
+@pytest.mark.parametrize("cache", ["--cache-dataset", "--no-cache-dataset"])
+def test_a_model_with_a_tall_input_trains_resumes_and_reports(data, tmp_path, cache):
+    flags = f"""--data-path {data} --output-dir {tmp_path} --model {__name__}:tall -j 0 -b 8 {cache}
+        --device cpu --no-export --float-epochs 2 --epochs 1 --random-erase 0.5 --resume auto"""
+    for extra in ([], ["--epochs", "2"]):
+        assert cli.main(["train", *flags.split(), *extra]) == 0
+    assert results(tmp_path)["qat"]["top1"] > 90
+    how = load(tmp_path / "checkpoint.pth")["description"]["preprocessing"]
+    assert (how["val_crop_size"], how["crop_mode"]) == ([12, 6], "squash")
+    assert cli.main(["report", f"{tmp_path}/checkpoint.pth"]) == 0

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from qatsync._imports import call_factory
+from qatsync._terminal import say
 from qatsync.checking.verdict import check
 
 
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         model, example = _build(args.factory, args.input_shape)
         result = check(model, example, args.workers, dim=args.dim)
-    print(json.dumps(result.to_dict(), indent=2) if args.json else result)
+    say(*(json.dumps(result.to_dict(), indent=2) if args.json else str(result)).split("\n"))
     return 0 if result.ok else 1
 
 

@@ -1,17 +1,22 @@
-"""The checkpoint format, described in docs/trainer.md, and writing that loses nothing."""
+"""The checkpoint format, described in docs/trainer.md."""
 
 import copy
+import dataclasses
 import io
-import os
 import warnings
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+
+from qatsync._files import write_atomically
+from qatsync.train import flags, schema
+from qatsync.train.data.preprocessing import Preprocessing
+from qatsync.train.settings import Settings
 
 FORMAT = "qatsync-checkpoint"
 VERSION = 1
@@ -19,12 +24,29 @@ LATEST = "checkpoint.pth"
 _ENTRIES = ("args", "progress", "optimizer", "scaler")
 
 
+@dataclass(frozen=True)
+class Description:
+    model: str
+    options: dict[str, Any]
+    classes: list[str]
+    preprocessing: Preprocessing
+    recipe: str
+    target: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Description":
+        return cls(**{**values, "preprocessing": Preprocessing(**values["preprocessing"])})
+
+
 @dataclass
 class Progress:
     """Where a run stands. Order, augmentation, dropout and learning rate all follow from it."""
 
     global_batch_size: int
-    phase: str = "float"
+    phase: Literal["float", "qat"] = "float"
     epoch: int = 0
     position: int = 0  # images of this epoch that are done
     step: int = 0
@@ -33,6 +55,18 @@ class Progress:
     best_top1: float | None = None
     scores: dict[str, dict[str, float]] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+
+
+_KINDS: dict[str, Any] = {
+    "description": Description,
+    "progress": Progress,
+    "args": Settings,
+    "model": dict[str, Any],
+    "teacher": dict[str, Any],
+    "optimizer": dict[str, Any],
+    "scaler": dict[str, float],
+    "validation": str | None,
+}
 
 
 def save(content: dict[str, Any], paths: Iterable[Path]) -> None:
@@ -52,23 +86,6 @@ def _on_cpu(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_on_cpu, value))
     return value.cpu() if isinstance(value, torch.Tensor) else value
-
-
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    # A fixed name, so that the next save clears away what a killed one left.
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        kept = "; the previous one is intact" if path.is_file() else ""
-        raise OSError(f"cannot write {path}: {error.strerror}{kept}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def read(path: Path, harmless: Iterable[Any] = ()) -> Any:
@@ -103,19 +120,49 @@ def is_ours(content: Any) -> bool:
 
 
 def verify(path: Path, content: dict[str, Any]) -> None:
-    if content.get("version") != VERSION:
+    if type(content.get("version")) is not int or content["version"] != VERSION:
         raise ValueError(
             f"{path} has checkpoint format {content.get('version')}, "
             f"and this qatsync reads format {VERSION}"
         )
     if missing := [entry for entry in ("model", "description") if entry not in content]:
         raise ValueError(f"{path} is damaged: it has no {missing[0]!r}")
+    try:
+        _check_entries(content)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
     if not zipfile.is_zipfile(path):  # saved again in torch's old format, which has no checksums
         return
     # torch.load ignores the checksums that torch.save writes.
     with zipfile.ZipFile(path) as archive:
         if archive.testzip() is not None:
             raise ValueError(f"{path} is damaged: a checksum does not match")
+
+
+def _check_entries(content: dict[str, Any]) -> None:
+    for name, kind in _KINDS.items():
+        if name in content:
+            # Settings ignores flags that it does not know, and has a default for each.
+            schema.check(content[name], kind, name, strict=kind is not Settings)
+    description = content["description"]
+    flags.check_stored(description["preprocessing"], "description.preprocessing")
+    flags.check_stored(content.get("args", {}), "args")
+    if len(description["classes"]) < 2:
+        raise ValueError("description.classes has fewer than two names")
+    if "progress" in content:
+        _check_progress(Progress(**content["progress"]))
+
+
+def _check_progress(progress: Progress) -> None:
+    least = {"global_batch_size": 1, "epoch": 0, "position": 0, "step": 0, "qat_steps": 0}
+    for name, bound in least.items():
+        if getattr(progress, name) < bound:
+            raise ValueError(f"progress.{name} is {getattr(progress, name)}")
+    if len(progress.totals) != 3:
+        raise ValueError("progress.totals does not have three numbers")
+    for row, score in progress.scores.items():
+        if score and not ("top1" in score and type(score.get("images")) is int):
+            raise ValueError(f"progress.scores.{row} lacks its top1 or its number of images")
 
 
 def load(path: Path) -> dict[str, Any]:

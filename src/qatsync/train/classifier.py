@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,36 +9,21 @@ from torch import Tensor, nn
 
 import qatsync
 from qatsync.train import weights, zoo
-from qatsync.train.data.preprocessing import Preprocessing
+from qatsync.train.checkpoint import Description
+from qatsync.train.data.preprocessing import Preprocessing, Size, height_and_width
 from qatsync.train.settings import Settings
 
 
-@dataclass(frozen=True)
-class Description:
-    model: str
-    options: dict[str, Any]
-    classes: list[str]
-    preprocessing: Preprocessing
-    recipe: str
-    target: str
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Description":
-        return cls(**{**values, "preprocessing": Preprocessing(**values["preprocessing"])})
-
-
 class Classifier:
-    def __init__(self, model: nn.Module, description: Description) -> None:
+    def __init__(self, model: nn.Module, description: Description, alone: bool = False) -> None:
         self.description = description
         self._float_keys = list(model.state_dict())
         self.model = model
-        qatsync.prepare(model, self.example(), description.recipe, target=description.target)
+        recipe, target = description.recipe, description.target
+        qatsync.prepare(model, self.example(), recipe, target=target, alone=alone)
 
     def example(self) -> Tensor:
-        return _noise(self.model, self.description.preprocessing.val_crop_size)
+        return noise(self.model, self.description.preprocessing.val_crop_size)
 
     def float_state(self) -> dict[str, Tensor]:
         state = self.model.state_dict()
@@ -48,7 +32,7 @@ class Classifier:
     def float_copy(self, state: dict[str, Tensor] | None = None) -> nn.Module:
         """A plain model on the CPU, with these weights or else the present ones."""
         model = _rebuild(self.description)
-        model.load_state_dict(state or self.float_state())
+        _load(model, state or self.float_state(), self.description)
         return model.eval()
 
 
@@ -91,13 +75,20 @@ def restore(
         preprocessing = Preprocessing.choose(settings, own)
         description = dataclasses.replace(description, preprocessing=preprocessing)
     classifier = Classifier(place(_rebuild(description)), description)
-    try:
-        classifier.model.load_state_dict(saved["model"])
-    except RuntimeError as error:
-        raise ValueError(
-            f"{description.model} has changed since the checkpoint was saved: {str(error)[:300]}"
-        ) from error
+    _load(classifier.model, saved["model"], description)
+    parameters = dict(classifier.model.named_parameters())
+    weights.require_numbers(classifier.model.state_dict(), parameters, "the checkpoint")
     return classifier
+
+
+def _load(model: nn.Module, state: dict[str, Any], description: Description) -> None:
+    try:
+        model.load_state_dict(state)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{description.model} has changed since the checkpoint was saved, or that is damaged: "
+            f"{str(error)[:300]}"
+        ) from error
 
 
 def is_untrained(settings: Settings) -> bool:
@@ -120,8 +111,10 @@ def _find_weights(
     if not weights.is_file(name):
         return zoo.pretrained(settings.model, name)
     found = weights.read(name)
-    described = found.description or {}
-    return found, described.get("preprocessing", {}), described.get("options", {})
+    if found.description is None:
+        return found, {}, {}
+    description = Description.from_dict(found.description)
+    return found, dataclasses.asdict(description.preprocessing), description.options
 
 
 def _rebuild(description: Description) -> nn.Module:
@@ -130,7 +123,7 @@ def _rebuild(description: Description) -> nn.Module:
     return model
 
 
-def _fit_head(model: nn.Module, classes: int, side: int) -> tuple[str | None, bool]:
+def _fit_head(model: nn.Module, classes: int, size: Size) -> tuple[str | None, bool]:
     """Find the last layer to run, and replace it if it has the wrong number of outputs."""
     ran: list[str] = []
     hooks = [
@@ -138,7 +131,7 @@ def _fit_head(model: nn.Module, classes: int, side: int) -> tuple[str | None, bo
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | nn.Conv2d)
     ]
-    width = _logits_at(model, side).shape[1]
+    width = _logits_at(model, size).shape[1]
     for hook in hooks:
         hook.remove()
     head = ran[-1] if ran else None
@@ -151,7 +144,7 @@ def _fit_head(model: nn.Module, classes: int, side: int) -> tuple[str | None, bo
     elif head and isinstance(old, nn.Conv2d) and old.kernel_size == (1, 1):
         conv = nn.Conv2d(old.in_channels, classes, 1, bias=old.bias is not None)
         model.set_submodule(head, conv.to(old.weight))
-    if _logits_at(model, side).shape[1] != classes:
+    if _logits_at(model, size).shape[1] != classes:
         raise ValueError(
             f"the model has {width} outputs and the data {classes} classes; "
             "give its factory a num_classes argument"
@@ -159,19 +152,21 @@ def _fit_head(model: nn.Module, classes: int, side: int) -> tuple[str | None, bo
     return head, True
 
 
-def _logits_at(model: nn.Module, side: int) -> Tensor:
+def _logits_at(model: nn.Module, size: Size) -> Tensor:
     try:
         with torch.no_grad():
-            output = logits(model.eval()(_noise(model, side)))
+            output = logits(model.eval()(noise(model, size)))
     except Exception as error:  # It is the user's forward, which may raise anything.
+        height, width = height_and_width(size)
         raise ValueError(
-            f"the model cannot take RGB images of {side} x {side} pixels: {error}"
+            f"the model cannot take RGB images of {height} x {width} pixels: {error}"
         ) from error
     if not isinstance(output, Tensor) or output.dim() != 2:
         raise ValueError("the model must return logits of shape (images, classes)")
     return output
 
 
-def _noise(model: nn.Module, side: int) -> Tensor:
-    noise = torch.randn(2, 3, side, side, generator=torch.Generator().manual_seed(0))
-    return noise.to(next(model.parameters(), noise))
+def noise(model: nn.Module, size: Size, count: int = 2) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(count, 3, *height_and_width(size), generator=generator)
+    return images.to(next(model.parameters(), images))

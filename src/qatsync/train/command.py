@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
 def work(settings: Settings, placement: Placement) -> int:
     """One worker's whole job."""
     # A missing package should not come to light after hours of training.
-    for package in ("numpy", "PIL", "tqdm", "torchvision"):
+    for package in ("numpy", "PIL", "filelock", "psutil", "tqdm", "torchvision"):
         require(package, "train")
     for package in ("onnxruntime", "onnxscript") if settings.export else ():
         require(package, "train")

@@ -17,9 +17,9 @@ class Events:
         # Makes TensorBoard forget the steps that a killed run took after its last save.
         self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
 
-    def add(self, group: str, step: int, values: dict[str, float]) -> None:
+    def add(self, group: str, step: int, values: dict[str, float], when: float) -> None:
         scalars = [Summary.Value(tag=f"{group}/{k}", simple_value=v) for k, v in values.items()]
-        self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+        self._write(Event(wall_time=when, step=step, summary=Summary(value=scalars)))
 
     def _write(self, event: Event) -> None:
         with open(self._path, "ab") as file:

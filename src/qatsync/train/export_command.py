@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
+from qatsync._files import check_writable
 from qatsync._imports import require
+from qatsync._terminal import say
 from qatsync.train import checkpoint
 
 
@@ -17,10 +19,11 @@ def run(args: argparse.Namespace) -> int:
     path = args.output or args.checkpoint.with_suffix(".onnx")
     if path.suffix != ".onnx":
         raise ValueError(f"the output's name must end in .onnx, got {path}")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    for file in (path, path.with_suffix(".json")):
+        check_writable(file)
     require("torchvision", "train")
     from qatsync.train import classifier, shipping
 
     shipping.export(classifier.restore(saved), path)
-    print(f"Wrote {path} ({shipping.megabytes(path):.2f} MB) and {path.with_suffix('.json')}")
+    say(f"Wrote {path} ({shipping.megabytes(path):.2f} MB) and {path.with_suffix('.json')}")
     return 0

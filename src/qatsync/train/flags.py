@@ -1,6 +1,7 @@
 """The flags of ``qatsync train``. A flag that was not typed stays out of the namespace."""
 
 import argparse
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ QBACKENDS = {
 }
 INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic", "box", "hamming", "lanczos")
 AUGMENTATIONS = ("resized-crop", "pad-crop-flip", "pad-crop", "none")
+CROP_MODES = ("center", "squash", "border")
 
 
 def _number(kind: type, wanted: str, accept: Callable[[float], bool]) -> Callable[[str], Any]:
@@ -35,7 +37,9 @@ def _number(kind: type, wanted: str, accept: Callable[[float], bool]) -> Callabl
 count = _number(int, "a whole number, 0 or more", lambda value: 0 <= value < 2**63)
 size = _number(int, "a whole number, 1 or more", lambda value: 1 <= value < 2**63)
 real = _number(float, "a number", lambda value: True)
-amount = _number(float, "a number, 0 or more", lambda value: value >= 0)
+# Beyond this, an optimizer's step overflows float32 and raises.
+LARGEST = 1e36
+amount = _number(float, "a number, 0 or more, up to 1e36", lambda value: 0 <= value <= LARGEST)
 positive = _number(float, "a number above 0", lambda value: value > 0)
 share = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 seconds = _number(float, "a number above 0, up to 1e9", lambda value: 0 < value <= 1e9)
@@ -74,6 +78,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _compatibility(_group(parser, "accepted for torchvision's command lines"))
 
 
+def check_stored(values: dict[str, Any], where: str) -> None:
+    """Hold values from a file to the rules of the flags that have their names."""
+    for name, value in values.items():
+        if value is None or (action := _actions().get(name)) is None or action.type is None:
+            continue
+        items = value if isinstance(value, list | tuple) else [value]
+        length = 3 if action.nargs == 3 else 2 if items is value else 1  # two: height and width
+        try:
+            for item in items:
+                action.type(str(item))
+        except argparse.ArgumentTypeError as error:
+            raise ValueError(f"{where}.{name}: {error}") from error
+        if len(items) != length or (action.choices and value not in action.choices):
+            raise ValueError(f"{where}.{name} cannot be {value!r}")
+
+
+@functools.cache
+def _actions() -> dict[str, Any]:
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    return {action.dest: action for action in parser._actions}
+
+
 def _model(add: Callable[..., None]) -> None:
     add("--model", str, "from torchvision, timm/NAME, or package.module:factory", metavar="NAME")
     add("--weights", str, "a name such as DEFAULT, or a .pth or .safetensors file", metavar="W")
@@ -90,6 +117,7 @@ def _data(add: Callable[..., None]) -> None:
     add("--train-crop-size", size, "training input size (default: the model's, or 224)")
     add("--val-resize-size", size, "short side before the crop (default: the model's, or 256)")
     add("--val-crop-size", size, "evaluation input size (default: the model's, or 224)")
+    add("--crop-mode", CROP_MODES, "as in timm (default: the model's, or center)")
     add("--interpolation", INTERPOLATIONS, "(default: the model's, or bilinear)")
     add("--mean", real, "RGB means (default: the model's, or ImageNet's)", nargs=3)
     add("--std", positive, "RGB deviations (default: the model's, or ImageNet's)", nargs=3)

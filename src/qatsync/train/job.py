@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import math
-import tempfile
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from qatsync._torch_private import BatchNorm
 from qatsync.train import checkpoint, classifier, optim
-from qatsync.train.checkpoint import Progress
+from qatsync.train.checkpoint import Description, Progress
 from qatsync.train.data import cache
 from qatsync.train.data.feed import Feed
 from qatsync.train.data.order import Batching
 from qatsync.train.data.splits import find_images
-from qatsync.train.evaluate import Score, evaluate
 from qatsync.train.log import Log
+from qatsync.train.output import Output
+from qatsync.train.scores import Score, evaluate
 from qatsync.train.settings import Settings
 from qatsync.train.signals import Interrupted, StopRequest
 from qatsync.train.step import Stepper
@@ -33,7 +35,7 @@ class Job:
         self.stop = StopRequest()
         saved = checkpoint.load(Path(settings.resume)) if settings.resume else None
         self.progress = _progress(settings, world, saved)
-        self._skipped = set() if settings.test_only else set(self.progress.skipped)
+        self._skipped = _still_there(self.progress.skipped, settings)
         classes, train, val = find_images(settings, saved, self.log.say)
         self.train_size = len(train.labels) if train else 0
         self.batching = Batching(
@@ -69,23 +71,35 @@ class Job:
         if saved:
             optim.restore(self.stepper.optimizer, saved["optimizer"])
             if saved["scaler"]:
-                self.stepper.scaler.load_state_dict(saved["scaler"])
+                self.stepper.scaler.load_state_dict(
+                    self.stepper.scaler.state_dict() | saved["scaler"]
+                )
         if saved and self.progress.phase == "qat":
             self.appoint_teacher(saved.get("teacher"))
         how, dtype = self.classifier.description.preprocessing, self.classifier.example().dtype
         self.feed = Feed(train, val, how, settings, world, self._skip, dtype, layout)
-        world.on_main(self._open_output)
+        self._check_reestimation()
+        self._validation: str | None = saved.get("validation") if saved else None
+        self.has_scored = False  # in this process, and so on the images that it was given
+        self.output = Output(settings, world, self.log, self.progress.step)
+        if saved and self._validation is None and not self._has_same_flags(saved):
+            self._drop_scores()
 
-    def _open_output(self) -> None:
-        if output := self.settings.output:
-            try:
-                output.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=output).close()
-            except OSError as error:
-                raise OSError(f"cannot write to --output-dir {output}: {error.strerror}") from error
-            if not self.settings.resume and (output / checkpoint.LATEST).exists():
-                self.log.say(f"{output} holds an earlier run; --resume auto would continue it")
-            self.log.record_in(output, self.progress.step)
+    def _has_same_flags(self, saved: dict[str, Any]) -> bool:
+        """All that a checkpoint without a fingerprint says about its validation images."""
+        how = Description.from_dict(saved["description"]).preprocessing
+        same_place = saved["args"].get("data_path") == self.settings.data_path
+        return same_place and how == self.classifier.description.preprocessing
+
+    def _check_reestimation(self) -> None:
+        settings, size = self.settings, self.batching.global_size
+        wanted = settings.reestimate_batches and not settings.test_only
+        norms = (isinstance(module, BatchNorm) for module in self.model.modules())
+        if wanted and size <= settings.accumulation_steps and any(norms):
+            raise ValueError(
+                "--reestimate-batches needs at least two images in a forward pass, on all workers "
+                "together; use a larger batch"
+            )
 
     def appoint_teacher(self, state: dict[str, torch.Tensor] | None = None) -> None:
         """For ``--distill``: the float model with these weights, or else the present ones."""
@@ -105,7 +119,39 @@ class Job:
         self.check_stop()
         if not score["images"]:
             raise ValueError("none of the validation images can be read")
+        if not self.has_scored:
+            # A resumed run's scores stand only if they are of the images that it has now.
+            before, self._validation = self._validation, self.feed.fingerprint()
+            counts = {each["images"] for each in self.progress.scores.values() if each}
+            if before not in (None, self._validation) or counts - {score["images"]}:
+                self._drop_scores()
+            self.has_scored = True
         return score
+
+    def _drop_scores(self) -> None:
+        if any(self.progress.scores.values()) and not self.settings.test_only:
+            self.log.say("The checkpoint's scores are of other images, and are dropped")
+        self.forget_scores()
+
+    def forget_scores(self) -> None:
+        """The rows stay, empty, since they also say which phases have run."""
+        for score in self.progress.scores.values():
+            score.clear()
+        self.progress.best_top1 = None
+
+    def try_evaluating(self) -> None:
+        """One batch, so that a fault of evaluation does not wait for the end of an epoch."""
+        batch = next(self.feed.validation(), None)
+        if not self.world.max([batch is not None])[0]:
+            raise ValueError("none of the validation images can be read")
+        try:
+            with torch.no_grad():
+                if batch is not None:
+                    self.model.eval()(batch.images)
+        except RuntimeError as error:
+            raise ValueError(
+                f"the model fails on --eval-batch-size {self.settings.eval_batch_size}: {error}"
+            ) from error
 
     def _may_go_on(self, _batch: Any) -> bool:
         return not self.stop.number
@@ -147,6 +193,7 @@ class Job:
             "scaler": self.stepper.scaler.state_dict(),
             "progress": dataclasses.asdict(self.progress),
             "args": dataclasses.asdict(self.settings),
+            "validation": self._validation,
         }
         if self.stepper.teacher is not None:
             content["teacher"] = self.stepper.teacher.state_dict()
@@ -156,10 +203,18 @@ class Job:
         self._write({"model": self.classifier.float_state()}, [name])
 
     def _write(self, content: dict[str, Any], names: Iterable[str]) -> None:
-        if output := self.settings.output:
+        if folder := self.settings.output:
+            self.output.take_over()
             content["description"] = self.classifier.description.to_dict()
-            paths = [output / name for name in names]
+            paths = [folder / name for name in names]
             self.world.on_main(lambda: checkpoint.save(content, paths))
+
+
+def _still_there(skipped: list[str], settings: Settings) -> set[str]:
+    """Of the files that could not be read earlier, those that are in this run's data."""
+    root = os.path.join(settings.data_path or "", "")
+    wanted = [] if settings.test_only else skipped
+    return {name for name in wanted if name.startswith(root) and os.path.lexists(name)}
 
 
 def _progress(settings: Settings, world: World, saved: dict[str, Any] | None) -> Progress:

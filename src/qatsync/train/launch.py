@@ -1,6 +1,5 @@
 """``--nproc``: start the workers, pass signals on, and report the first failure only."""
 
-import dataclasses
 import multiprocessing
 import os
 import signal
@@ -14,12 +13,13 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from qatsync._terminal import flush, say
 from qatsync.train import signals
 from qatsync.train.settings import Settings
 from qatsync.train.world import Placement
 
 Work = Callable[[Settings, Placement], int]
-_INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM, -signal.SIGINT, -signal.SIGTERM)
+_INTERRUPTED = [code for number in signals.STOPS for code in (128 + number, -number)]
 _GRACE_SECONDS = 5
 
 
@@ -29,8 +29,7 @@ def supervise(work: Work, settings: Settings) -> int:
     with tempfile.TemporaryDirectory(prefix="qatsync-") as name:
         scratch = Path(name)
         # Meeting in a file needs no free port.
-        settings = dataclasses.replace(settings, dist_url=f"file://{scratch / 'store'}")
-        places = [Placement(rank, count, rank, count) for rank in range(count)]
+        places = [Placement(rank, count, rank, count, scratch / "store") for rank in range(count)]
         workers = [
             context.Process(target=_worker, args=(work, settings, place, scratch))
             for place in places
@@ -47,7 +46,8 @@ def _wait(workers: list[Any]) -> list[int]:
 
     def forward(number: int, _frame: Any) -> None:
         received.append(number)
-        for worker in workers:
+        # On Windows this would kill them unsaved, and the console tells them itself.
+        for worker in workers if sys.platform != "win32" else ():
             worker.terminate()
 
     with signals.handled(forward):
@@ -76,8 +76,8 @@ def _outcome(workers: list[Any], scratch: Path, received: list[int]) -> int:
     failures = sorted(scratch.glob("failure-*"))
     if failures and (failures[0].suffix == ".message" or not interrupted):
         if failures[0].suffix == ".message":
-            raise ValueError(failures[0].read_text())
-        print(failures[0].read_text(), end="", file=sys.stderr)
+            raise ValueError(failures[0].read_text("utf-8"))
+        say(*failures[0].read_text("utf-8").splitlines(), file=sys.stderr)
         return 1
     if interrupted:
         return 128 + (received + interrupted)[0]
@@ -95,10 +95,12 @@ def _worker(work: Work, settings: Settings, place: Placement, scratch: Path) -> 
         failure = scratch / f"failure-{time.monotonic_ns():020}"
         plain = isinstance(error, ValueError | OSError | ModuleNotFoundError)
         if plain and not os.environ.get("QATSYNC_TRACEBACK"):
-            failure.with_suffix(".message").write_text(str(error))
+            failure.with_suffix(".message").write_text(str(error), "utf-8", "backslashreplace")
         else:
-            failure.write_text(f"Worker {place.rank} failed:\n{traceback.format_exc()}")
-    sys.stdout.flush()
+            text = f"Worker {place.rank} failed:\n{traceback.format_exc()}"
+            failure.write_text(text, "utf-8", "backslashreplace")
+    finally:
+        flush()
     os._exit(code)  # An orderly exit could wait for collectives that will never end.
 
 

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tqdm import tqdm
 
+from qatsync._terminal import say
+
 if TYPE_CHECKING:
     from qatsync.train.events import Events
 
@@ -27,21 +29,20 @@ class Log:
         # tqdm's own lock is a semaphore, which Python reports as leaked if a worker fails.
         tqdm.set_lock(threading.RLock())
         self._speaks = speaks
-        self._bars = speaks and sys.stdout.isatty()
+        self._bars = speaks and sys.stdout is not None and sys.stdout.isatty()
         self._bar: tqdm | None = None
         self._lines: Path | None = None
         self._events: Events | None = None
+        self._held: list[dict[str, Any]] | None = [] if speaks else None  # until record_in
+        self._started = _now()
 
-    def say(self, text: str) -> None:
+    def say(self, *lines: str) -> None:
         if self._speaks:
-            self.say_anyway(text)
+            self.say_anyway(*lines)
 
-    def say_anyway(self, text: str) -> None:
-        # File names need not be valid in the terminal's encoding.
-        encoding = sys.stdout.encoding or "utf-8"
-        with suppress(OSError):
-            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n", end="")
-            sys.stdout.flush()
+    def say_anyway(self, *lines: str) -> None:
+        with suppress(OSError), tqdm.external_write_mode():
+            say(*lines)
 
     def track(self, items: Iterable[T], title: str, total: int) -> Iterator[T]:
         """Show a progress bar, on a terminal."""
@@ -58,32 +59,42 @@ class Log:
             self.say(f"{where}  {figures}")
 
     def record_in(self, folder: Path, step: int) -> None:
-        """Start recording after ``step``, below whatever earlier runs recorded."""
-        if not self._speaks:
+        """Start writing the records since ``step``, below whatever the folder has already."""
+        if self._held is None:
             return
-        self._lines = folder / "metrics.jsonl"
-        _drop_unfinished_line(self._lines)
+        held, self._held, self._lines = self._held, None, folder / "metrics.jsonl"
         with self._writing():
-            self._append({"event": "start", "step": step})
+            _drop_unfinished_line(self._lines)
+            self._append({"event": "start", "step": step, "time": self._started})
             if importlib.util.find_spec("tensorboard") is None:
                 self.say(f"tensorboard is not installed, so metrics go only to {self._lines}")
             else:
                 from qatsync.train.events import Events
 
                 self._events = Events(folder / "tensorboard", step)
+        for record in held:
+            self._write(**record)
 
     def record(self, event: str, step: int, values: dict[str, float], **labels: Any) -> None:
+        line = {"event": event, "step": step, **labels}
+        record: dict[str, Any] = {"line": line, "values": dict(values), "when": _now()}
+        if self._held is None:
+            self._write(**record)
+        else:
+            self._held.append(record)
+
+    def _write(self, line: dict[str, Any], values: dict[str, float], when: float) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        group = "_".join([event, *([labels["model"]] if "model" in labels else [])])
+        group = "_".join(line[key] for key in ("event", "model") if key in line)
         with self._writing():
-            self._append({"event": event, "step": step, **labels, **finite})
+            self._append({**line, **finite, "time": when})
             if self._events is not None:
-                self._events.add(group, step, values)
+                self._events.add(group, line["step"], values, when)
 
     def _append(self, line: dict[str, Any]) -> None:
         if self._lines is not None:
             with open(self._lines, "a", encoding="utf-8") as file:
-                file.write(json.dumps({**line, "time": round(time.time(), 3)}) + "\n")
+                file.write(json.dumps(line) + "\n")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -92,6 +103,10 @@ class Log:
         except OSError as error:
             self.say(f"Warning: no more metrics are recorded: {error.strerror}")
             self._lines = self._events = None
+
+
+def _now() -> float:
+    return round(time.time(), 3)
 
 
 def _drop_unfinished_line(path: Path) -> None:

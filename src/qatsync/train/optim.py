@@ -33,12 +33,32 @@ def create(model: nn.Module, settings: Settings, device: torch.device) -> Optimi
 
 def restore(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Load the moments only. The options belong to this run's flags and device."""
+    if not _fits(optimizer, saved.get("state")):
+        raise ValueError("the checkpoint's optimizer state is damaged, or is another model's")
     optimizer.load_state_dict({**optimizer.state_dict(), "state": saved["state"]})
     for parameter, state in optimizer.state.items():
         for name, value in state.items():
             if name != "step" and isinstance(value, Tensor):
                 # Fused kernels need the parameter's memory format.
                 state[name] = torch.empty_like(parameter).copy_(value)
+
+
+def _fits(optimizer: Optimizer, states: Any) -> bool:
+    parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+    if not isinstance(states, dict) or states.keys() - parameters.keys():
+        return False
+    for index, state in states.items():
+        if not isinstance(state, dict):
+            return False
+        shape = parameters[index].shape
+        shapes = {name: getattr(v, "shape", "none") for name, v in state.items() if v is not None}
+        if isinstance(optimizer, torch.optim.AdamW):
+            whole = {"step": (), "exp_avg": shape, "exp_avg_sq": shape}
+        else:
+            whole = {"momentum_buffer": shape}
+        if shapes and shapes != whole:
+            return False
+    return True
 
 
 def set_rate(optimizer: Optimizer, rate: float) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,7 +12,9 @@ import torch
 from torch import nn
 
 import qatsync
+from qatsync._files import check_writable
 from qatsync._imports import call_factory, require
+from qatsync._terminal import say
 from qatsync.reporting.result import PRINTED_ROWS
 from qatsync.train import checkpoint
 from qatsync.train.data.preprocessing import Preprocessing
@@ -47,13 +50,13 @@ def run(args: argparse.Namespace) -> int:
     for path in args.output:
         if path.suffix.lower() not in (".json", ".html"):
             raise ValueError(f"the output's name must end in .json or .html, got {path}")
-        path.parent.mkdir(parents=True, exist_ok=True)
+        check_writable(path)
     is_factory = ":" in args.source and not Path(args.source).exists()
     report = qatsync.report(*(_from_factory(args.source) if is_factory else _from_checkpoint(args)))
-    print(report.table(args.rows))
+    say(*report.table(args.rows).split("\n"))
     for path in args.output:
         report.save(path)
-        print(f"Wrote {path}")
+        say(f"Wrote {path}")
     return 0
 
 
@@ -73,9 +76,9 @@ def _from_checkpoint(args: argparse.Namespace) -> tuple[nn.Module, Any]:
     from qatsync.train.data.splits import find_images
 
     settings = Settings.from_dict(saved["args"])
-    path = args.data_path or settings.data_path
+    path = os.path.expanduser(args.data_path) if args.data_path else settings.data_path
     settings = dataclasses.replace(settings, data_path=path, test_only=True)
-    _, _, images = find_images(settings, saved, lambda text: print(text, file=sys.stderr))
+    _, _, images = find_images(settings, saved, lambda text: say(text, file=sys.stderr))
     restored = classifier.restore(saved)
     chosen = _spread(images, args.images, restored.description.preprocessing)
     return restored.model, chosen.to(restored.example()).split(_BATCH)
@@ -89,7 +92,7 @@ def _spread(images: Any, count: int, how: Preprocessing) -> torch.Tensor:
     samples = torch.linspace(0, total - 1, min(count, total), dtype=torch.float64).long().numpy()
     (part,) = reader.read(images, [samples], reader.ValidationView(how), 0)
     for name, fault in part.faults.items():
-        print(f"Skipping {name}: {fault}", file=sys.stderr)
+        say(f"Skipping {name}: {fault}", file=sys.stderr)
     if not len(part.pixels):
         raise ValueError("none of the chosen validation images can be read")
     pixels = (part.pixels / 255 - torch.tensor(how.mean)) / torch.tensor(how.std)

@@ -1,6 +1,7 @@
 """Settings come from the command line, else from a checkpoint, else from the defaults."""
 
 import dataclasses
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from qatsync.formats.recipe import get_recipe
 from qatsync.targets import get_target
 from qatsync.train import checkpoint, weights
-from qatsync.train.flags import QBACKENDS
+from qatsync.train.flags import LARGEST, QBACKENDS
 from qatsync.train.settings import Settings
 
 DIGITS_JOB = {
@@ -134,5 +135,9 @@ def _check(settings: Settings) -> None:
         raise ValueError(f"--start-epoch {settings.start_epoch} is past --epochs {settings.epochs}")
     if settings.opt == "sgd_nesterov" and settings.momentum == 0:
         raise ValueError("--opt sgd_nesterov needs a --momentum above 0")
+    if settings.lr_scheduler == "step" and settings.lr_gamma > 1 and settings.lr:
+        drops = max(settings.epochs - 1, 0) // settings.lr_step_size
+        if drops * math.log(settings.lr_gamma) > math.log(LARGEST / max(settings.lr, 1)):
+            raise ValueError(f"--lr-gamma {settings.lr_gamma:g} makes the learning rate overflow")
     if (settings.global_batch_size or settings.accumulation_steps) < settings.accumulation_steps:
         raise ValueError("--global-batch-size is smaller than --accumulation-steps")

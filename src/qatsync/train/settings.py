@@ -21,6 +21,7 @@ class Settings:
     train_crop_size: int | None = None
     val_resize_size: int | None = None
     val_crop_size: int | None = None
+    crop_mode: str | None = None
     interpolation: str | None = None
     mean: list[float] | None = None
     std: list[float] | None = None

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import statistics
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -11,23 +12,48 @@ from pathlib import Path
 import onnxruntime
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
 import qatsync
+from qatsync._files import write_atomically
+from qatsync._random_state import random_state_kept
 from qatsync.exporters.onnx import runtime
-from qatsync.train import checkpoint
-from qatsync.train.classifier import Classifier, logits
+from qatsync.train.classifier import Classifier, logits, noise
 
 _TIMING_SECONDS = 1.0
 
 
 def export(classifier: Classifier, path: Path) -> None:
     """Write the model, and beside it what a program needs in order to call it."""
-    qatsync.export(classifier.model, classifier.example(), path)
+    try:
+        qatsync.export(classifier.model, classifier.example(), path)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{classifier.description.model} cannot be exported: {error}") from error
     description = classifier.description
     how = dataclasses.asdict(description.preprocessing)
     del how["train_crop_size"]
     text = json.dumps({"classes": description.classes, **how}, indent=2)
-    checkpoint.write_atomically(path.with_suffix(".json"), f"{text}\n".encode())
+    write_atomically(path.with_suffix(".json"), f"{text}\n".encode())
+
+
+def rehearse(classifier: Classifier) -> None:
+    """Export a copy that is calibrated on noise, to raise before training and not after."""
+    description = classifier.description
+    with (
+        tempfile.TemporaryDirectory(prefix="qatsync-") as scratch,
+        warnings.catch_warnings(action="ignore"),
+        random_state_kept([], []),
+    ):
+        model = classifier.float_copy()
+        images = noise(model, description.preprocessing.val_crop_size, count=8)
+        update_bn([images], model)  # With its initial statistics, a deep model's signal dies out.
+        copy = Classifier(model, description, alone=True)
+        with qatsync.calibrate(model):
+            model(images)
+        try:
+            export(copy, Path(scratch, "model.onnx"))
+        except ValueError as error:
+            raise ValueError(f"{error} (--no-export trains all the same)") from error
 
 
 def export_float(classifier: Classifier, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C ask for a stop, which comes at the next point where state can be saved."""
+"""SIGTERM, SIGHUP and Ctrl-C ask for a stop, which comes when state can next be saved."""
 
 import os
 import signal
@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+_HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
+STOPS = (signal.SIGINT, signal.SIGTERM, *([_HANG_UP] if _HANG_UP else []))
 _CAN_SHIELD = hasattr(signal, "sigwaitinfo")
 
 
@@ -38,7 +39,9 @@ class StopRequest:
 
 @contextmanager
 def handled(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in _STOPS}
+    # Under nohup, a run is meant to outlive its terminal.
+    heeded = [n for n in STOPS if n != _HANG_UP or signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in heeded}
     try:
         yield
     finally:
@@ -49,7 +52,7 @@ def handled(handler: Callable[[int, Any], None]) -> Iterator[None]:
 @contextmanager
 def blocked() -> Iterator[None]:
     """Processes started in here are born with the stop signals blocked; see ``obey_parent``."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS) if _CAN_SHIELD else None
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS) if _CAN_SHIELD else None
     try:
         yield
     finally:
@@ -65,7 +68,7 @@ def obey_parent(_worker_id: int) -> None:
     """
 
     def listen() -> None:
-        while signal.sigwaitinfo(_STOPS).si_pid != os.getppid():
+        while signal.sigwaitinfo(STOPS).si_pid != os.getppid():
             pass
         os._exit(0)
 

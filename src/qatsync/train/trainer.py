@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 import qatsync
-from qatsync.train import checkpoint, classifier, table
+from qatsync.train import checkpoint, classifier, output
 from qatsync.train.epoch import seed_of, train_epoch
-from qatsync.train.evaluate import Score
 from qatsync.train.job import Job
+from qatsync.train.scores import ROWS, Score, table
 from qatsync.train.settings import Settings
 from qatsync.train.signals import Interrupted
 from qatsync.train.world import World
@@ -22,11 +22,19 @@ _EXPORT_TOLERANCE = 1.0  # points of top-1
 
 def train(settings: Settings, world: World) -> int:
     job = Job(settings, world)
+    with job.output.claimed():
+        return _run(job)
+
+
+def _run(job: Job) -> int:
+    settings = job.settings
     _introduce(job)
+    if settings.export and _epochs_left(job):
+        _rehearse_export(job)
     if settings.cache_dataset:
         job.fill_cache()
     if settings.test_only:
-        job.progress.scores.clear()  # They may be from other images.
+        job.forget_scores()  # It shows only what it measures.
     try:
         with job.stop.listening():
             if job.progress.phase == "float":
@@ -57,23 +65,40 @@ def _introduce(job: Job) -> None:
     )
     if settings.resume and not settings.test_only:
         job.log.say(
-            f"Resuming {settings.resume} in {table.ROWS[progress.phase]} epoch {progress.epoch}, "
+            f"Resuming {settings.resume} in {ROWS[progress.phase]} epoch {progress.epoch}, "
             f"after {progress.position} images"
         )
+
+
+def _epochs_left(job: Job) -> bool:
+    settings, progress = job.settings, job.progress
+    if progress.phase == "qat":
+        return settings.runs_qat and progress.epoch < settings.epochs
+    qat = settings.runs_qat and settings.start_epoch < settings.epochs
+    return qat or (settings.runs_float and progress.epoch < settings.float_epochs)
+
+
+def _rehearse_export(job: Job) -> None:
+    from qatsync.train import shipping
+
+    job.log.say("Checking that the model exports")
+    job.world.on_main(lambda: shipping.rehearse(job.classifier))
 
 
 def _train_float(job: Job) -> None:
     # The model is prepared already, so its batch norm spans all workers here too.
     with qatsync.disabled(job.model):
+        if job.settings.runs_float:
+            job.try_evaluating()
         while job.settings.runs_float and job.progress.epoch < job.settings.float_epochs:
             _epoch(job, job.settings.float_epochs)
             job.save(checkpoint.LATEST)
         if job.progress.step:
-            job.save_float("float.pth")
+            job.save_float(output.FLOAT)
         elif job.settings.runs_qat and classifier.is_untrained(job.settings):
             # Calibration runs in eval mode, where initial statistics would give useless ranges.
             update_bn(_calibration_images(job, live_norm=True), job.model)
-        if "float" not in job.progress.scores:
+        if not job.has_scored:
             _score(job, "float")
 
 
@@ -87,7 +112,8 @@ def _calibrate(job: Job) -> None:
     progress.position, progress.totals = 0, [0.0] * 3
     job.stepper.new_optimizer()
     job.appoint_teacher()
-    if job.settings.runs_qat:
+    # A model that has had no step yet is no reason to move an earlier run.
+    if job.settings.runs_qat and not (job.output.earlier and _epochs_left(job)):
         job.save(checkpoint.LATEST)
 
 
@@ -149,7 +175,7 @@ def _reestimate(job: Job) -> None:
 
 def _epoch(job: Job, epochs: int) -> Score:
     progress, start = job.progress, time.perf_counter()
-    title = f"{table.ROWS[progress.phase]} epoch {progress.epoch}"
+    title = f"{ROWS[progress.phase]} epoch {progress.epoch}"
     for row in (progress.phase, "reestimated"):
         progress.scores.pop(row, None)
     train_epoch(job, title)
@@ -168,7 +194,7 @@ def _score(job: Job, row: str, announce: bool = True) -> Score:
     score = job.progress.scores[row] = job.evaluate(job.model.eval(), "evaluating")
     job.log.record("val", job.progress.step, score, model=row, epoch=job.progress.epoch)
     if announce:
-        job.log.say(f"{table.ROWS[row]}: validation top-1 {score['top1']:.2f}%")
+        job.log.say(f"{ROWS[row]}: validation top-1 {score['top1']:.2f}%")
     return score
 
 
@@ -186,10 +212,11 @@ def _finish(job: Job) -> None:
     settings, scores = job.settings, job.progress.scores
     final = "qat" if job.progress.qat_steps else "calibrated"
     final = "reestimated" if "reestimated" in scores else final
-    if not scores.get(final):
+    if not (job.has_scored and scores.get(final)):
         _score(job, final)
+    job.output.take_over()
     if settings.post_training_quantize:
-        job.save("quantized_post_train_model.pth")
+        job.save(output.POST_TRAINING)
     if job.world.size > 1:
         if job.workers_agree():
             job.log.say(f"All {job.world.size} workers hold bit-identical models")
@@ -198,9 +225,10 @@ def _finish(job: Job) -> None:
     if settings.export:
         _ship(job)
     skipped = job.skipped()
-    for row, score in scores.items():
-        job.log.record("result", job.progress.step, {**score, "skipped": len(skipped)}, model=row)
-    job.log.say(f"\n{table.render(scores)}")
+    for row in filter(scores.get, scores):
+        values = {**scores[row], "skipped": len(skipped)}
+        job.log.record("result", job.progress.step, values, model=row)
+    job.log.say("", *table(scores))
     if skipped:
         job.log.say(f"Unreadable images skipped: {len(skipped)}")
     gap = scores[final]["top1"] - scores.get("exported", scores[final])["top1"]
@@ -230,7 +258,11 @@ def _ship(job: Job) -> None:
 
         def compare() -> None:
             files = {"float": scratch / "float.onnx", "exported": path}
-            shipping.export_float(job.classifier, files["float"])
+            try:
+                shipping.export_float(job.classifier, files["float"])
+            except RuntimeError as error:  # It only serves the comparison.
+                job.log.say(f"torch cannot export the float model ({type(error).__name__})")
+                del files["float"]
             times = shipping.latencies(list(files.values()), job.classifier.example()[:1])
             for (row, file), latency in zip(files.items(), times, strict=True):
                 figures = {"megabytes": shipping.megabytes(file), "latency_ms": latency}

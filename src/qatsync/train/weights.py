@@ -43,12 +43,16 @@ def read(name: str) -> Weights:
         content = checkpoint.read(path, _harmless())
     if checkpoint.is_ours(content):
         checkpoint.verify(path, content)
-        return Weights(content["model"], name, content["description"])
+        return Weights(_tensors(content["model"]), name, content["description"])
     if isinstance(content, Mapping):
         for state in (*(content.get(key) for key in _CONTAINERS), content):
             if isinstance(state, Mapping) and any(map(torch.is_tensor, state.values())):
-                return Weights({str(k): v for k, v in state.items() if torch.is_tensor(v)}, name)
+                return Weights(_tensors(state), name)
     raise ValueError(f"{path} holds no weights, bare or under one of {', '.join(_CONTAINERS)}")
+
+
+def _tensors(state: Mapping[Any, Any]) -> dict[str, Tensor]:
+    return {str(key): value for key, value in state.items() if torch.is_tensor(value)}
 
 
 def _harmless() -> list[Any]:
@@ -92,13 +96,13 @@ def load_into(model: nn.Module, weights: Weights, head: str | None, spare: tuple
         more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
         raise ValueError(f"{weights.source} does not fit this --model: {faults[0]}{more}")
     fitting = {key: state[key] for key in wanted if key not in unfit}
-    _require_numbers(fitting, dict(model.named_parameters()), weights.source)
+    require_numbers(fitting, dict(model.named_parameters()), weights.source)
     model.load_state_dict(wanted | fitting)
     return not new_head
 
 
-def _require_numbers(state: dict[str, Tensor], parameters: Container[str], source: str) -> None:
-    for name, tensor in state.items():
+def require_numbers(state: dict[str, Tensor], parameters: Container[str], source: str) -> None:
+    for name, tensor in _tensors(state).items():
         if tensor.is_meta:
             raise ValueError(f"{source} has no values in {name}: it was on the meta device")
         # A buffer may be a mask that holds infinities.

@@ -1,12 +1,15 @@
 """This worker's place among the others, and the small agreements between them."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 import torch
 import torch.distributed as dist
@@ -23,6 +26,7 @@ class Placement:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    store: Path | None = None  # where to meet, in place of --dist-url
 
     @classmethod
     def from_environment(cls, world_size: int) -> "Placement | None":
@@ -142,19 +146,8 @@ def _group(settings: Settings, place: Placement, device: torch.device) -> Iterat
     if place.size == 1:
         yield World(place, device)
         return
-    # NCCL refuses two workers on one GPU.
-    nccl = device.type == "cuda" and place.local_size <= torch.cuda.device_count()
     timeout = timedelta(seconds=settings.dist_timeout)
-    url = settings.dist_url
-    # torch would wait for the folder to appear, beyond any timeout.
-    if url.startswith("file://") and not os.path.isdir(os.path.dirname(urlparse(url).path)):
-        raise ValueError(f"the folder of --dist-url {url} does not exist")
-    try:
-        dist.init_process_group("nccl" if nccl else "gloo", url, timeout, place.size, place.rank)
-    except RuntimeError as error:
-        raise ValueError(
-            f"the {place.size} workers could not meet at --dist-url {url}: {error}"
-        ) from error
+    _meet(settings.dist_url, place, backend_for(device, place), timeout)
     linger_at_exit()
     host = dist.new_group(backend="gloo", timeout=timeout)
     assert isinstance(host, dist.ProcessGroup)
@@ -164,3 +157,32 @@ def _group(settings: Settings, place: Placement, device: torch.device) -> Iterat
     yield world
     # Not after an error, when shutting down could wait for collectives that never end.
     dist.destroy_process_group()
+
+
+def backend_for(device: torch.device, place: Placement) -> str:
+    """NCCL is missing from some builds, as on Windows, and refuses two workers on one GPU."""
+    one_each = device.type == "cuda" and place.local_size <= torch.cuda.device_count()
+    return "nccl" if one_each and dist.is_nccl_available() else "gloo"
+
+
+def _meet(url: str, place: Placement, backend: str, timeout: timedelta) -> None:
+    if place.store is not None:
+        # No URL, since a path may hold a "#", a "?" or backslashes, which torch would misread.
+        store = dist.FileStore(str(place.store), place.size)
+        dist.init_process_group(backend, None, timeout, place.size, place.rank, store)
+        return
+    # torch would wait for the folder to appear, beyond any timeout.
+    if url.startswith("file://") and not os.path.isdir(os.path.dirname(_file_of(url))):
+        raise ValueError(f"the folder of --dist-url {url} does not exist")
+    try:
+        dist.init_process_group(backend, url, timeout, place.size, place.rank)
+    except RuntimeError as error:
+        raise ValueError(
+            f"the {place.size} workers could not meet at --dist-url {url}: {error}"
+        ) from error
+
+
+def _file_of(url: str) -> str:
+    """As torch reads it."""
+    parts = urlparse(url)
+    return url2pathname(parts.netloc + parts.path) if sys.platform == "win32" else parts.path

@@ -9,6 +9,8 @@ import torchvision
 from torch import nn
 
 from qatsync._imports import call_factory, require
+from qatsync.train import flags
+from qatsync.train.data.preprocessing import shortened
 from qatsync.train.weights import Weights
 
 # GoogLeNet's and Inception's side classifiers, which only their original training used.
@@ -35,6 +37,8 @@ def create(name: str, classes: int, options: dict[str, Any]) -> nn.Module:
     """An untrained model. A factory may ignore ``classes`` and may bring its own weights."""
     kind = source(name)
     if kind == "torchvision":
+        if options.keys() - _option_names(name):
+            raise ValueError(f"{name} cannot take the options {options} that came with its weights")
         if name in _WITH_SIDE_HEADS:
             options = {"aux_logits": False, "init_weights": True, **options}
         return torchvision.models.get_model(name, num_classes=classes, **options)
@@ -81,6 +85,12 @@ def pretrained(name: str, weights: str) -> tuple[Weights, dict[str, Any], dict[s
     return Weights(dict(state), str(entry)), preprocessing, options
 
 
+def _option_names(name: str) -> set[str]:
+    if name in _WITH_SIDE_HEADS:
+        return {"transform_input"}
+    return {"image_size"} if name.startswith("vit_") else set()
+
+
 def _torchvision_options(name: str, entry: Any) -> dict[str, Any]:
     if name in _WITH_SIDE_HEADS:
         return {"transform_input": True}
@@ -125,10 +135,11 @@ def own_preprocessing(model: nn.Module) -> dict[str, Any]:
     """What a model's ``pretrained_cfg``, in timm's form, says about its input."""
     config = getattr(model, "pretrained_cfg", None) or {}
     found: dict[str, Any] = {key: list(config[key]) for key in ("mean", "std") if key in config}
-    if "interpolation" in config:
-        found["interpolation"] = config["interpolation"]
+    found |= {key: config[key] for key in ("interpolation", "crop_mode") if config.get(key)}
     if "input_size" in config:
-        side = config["input_size"][-1]
-        resized = math.floor(side / config.get("crop_pct", 0.875))
-        found.update(train_crop_size=side, val_crop_size=side, val_resize_size=resized)
+        size = list(config["input_size"][-2:])
+        resized = [math.floor(side / (config.get("crop_pct") or 0.875)) for side in size]
+        crop = shortened(size)
+        found.update(train_crop_size=crop, val_crop_size=crop, val_resize_size=shortened(resized))
+    flags.check_stored(found, "the model's pretrained_cfg")
     return found

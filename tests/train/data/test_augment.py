@@ -1,13 +1,17 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from torchvision import transforms
 
+from qatsync.train import zoo
 from qatsync.train.data import augment
 from qatsync.train.data.preprocessing import Preprocessing
 from qatsync.train.data.resample import resample
-from qatsync.train.flags import AUGMENTATIONS, INTERPOLATIONS
+from qatsync.train.flags import AUGMENTATIONS, CROP_MODES, INTERPOLATIONS
 
 
 def draw_crops(kind, size, count):
@@ -36,21 +40,25 @@ def test_pad_crop_shifts_cifar_by_up_to_four_pixels():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("interpolation", INTERPOLATIONS)
-def test_the_batched_resampling_gives_pillows_pixels(interpolation, device):
+@pytest.mark.parametrize("size", [16, [16, 8]], ids=str)
+def test_the_batched_resampling_gives_pillows_pixels(size, interpolation, device):
     random = np.random.default_rng(0)
     sizes = random.integers(5, 41, (12, 2))
     canvas = np.zeros((12, 40, 40, 3), dtype=np.uint8)
     for pixels, (width, height) in zip(canvas, sizes, strict=True):
         pixels[:height, :width] = random.integers(0, 256, (height, width, 3))
     # A power of two, so that Pillow's own floats break ties between two pixels exactly.
-    how = Preprocessing(train_crop_size=16, interpolation=interpolation)
+    how = Preprocessing(train_crop_size=size, interpolation=interpolation)
     for kind in AUGMENTATIONS:
-        crops = augment.crops(kind, sizes, augment.draw(1, np.arange(12)))
+        crops = augment.crops(kind, sizes, augment.draw(1, np.arange(12)), how)
         inputs = (torch.from_numpy(array).to(device) for array in (canvas, crops))
-        batched = resample(*inputs, 16, interpolation).cpu().numpy()
+        batched = resample(*inputs, size, interpolation).cpu().numpy()
         for pixels, (width, height), crop, ours in zip(canvas, sizes, crops, batched, strict=True):
             image = Image.fromarray(pixels[:height, :width])
-            assert np.abs(ours - np.asarray(augment.training_view(image, crop, how))).max() < 1.5
+            theirs = np.asarray(augment.training_view(image, crop, how))
+            # Pillow clips a filter's overshoot after its first axis, and may take either first.
+            errors = np.abs(ours - theirs)
+            assert (errors.max() if size == 16 else np.quantile(errors, 0.95)) < 1.5
 
 
 def test_validation_is_torchvisions_resize_and_crop():
@@ -58,6 +66,28 @@ def test_validation_is_torchvisions_resize_and_crop():
     theirs = transforms.CenterCrop(24)(transforms.Resize(28)(image))
     how = Preprocessing(val_resize_size=28, val_crop_size=24)
     assert augment.validation_view(image, how) == theirs
+
+
+@pytest.mark.parametrize("crop_mode", CROP_MODES)
+@pytest.mark.parametrize("shape", [(24, 24), (32, 20), (15, 28)])
+@pytest.mark.parametrize("crop_pct", [0.875, 1.0, 1.15])
+def test_validation_is_timms_transform(crop_mode, shape, crop_pct):
+    config = {"input_size": (3, *shape), "crop_pct": crop_pct, "crop_mode": crop_mode}
+    config |= {"interpolation": "bicubic", "mean": (0.2, 0.5, 0.7), "std": (1, 1, 1)}
+    how = Preprocessing(**zoo.own_preprocessing(SimpleNamespace(pretrained_cfg=config)))
+    theirs = timm.data.create_transform(**config, normalize=False)
+    random = np.random.default_rng(0)
+    for size in random.integers(7, 90, (20, 2)):
+        image = Image.fromarray(random.integers(0, 256, (*size, 3), dtype=np.uint8))
+        ours = np.asarray(augment.validation_view(image, how))
+        assert np.array_equal(ours, theirs(image).permute(1, 2, 0))
+
+
+def test_unaugmented_training_images_are_framed_like_validation_images():
+    sizes, draws = np.array([[40, 32]]), augment.draw(0, np.arange(1))
+    tall, squashed = Preprocessing([16, 8]), Preprocessing(crop_mode="squash")
+    assert augment.crops("none", sizes, draws, tall).tolist() == [[12, 0, 16, 32, 0]]
+    assert augment.crops("none", sizes, draws, squashed).tolist() == [[0, 0, 40, 32, 0]]
 
 
 def test_a_thin_strip_is_not_enlarged_whole():

@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from qatsync.train.data.decode import Unreadable, open_rgb
 
@@ -39,6 +39,17 @@ def test_exif_rotation_is_undone(tmp_path, name):
     exif[0x0112] = 6
     CLEAN.transpose(Image.Transpose.ROTATE_90).save(tmp_path / name, exif=exif, lossless=True)
     assert np.array_equal(np.asarray(open_rgb(str(tmp_path / name))), COLOUR)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif"])
+def test_every_orientation_is_read_as_pillow_does(tmp_path, name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    CLEAN.save(tmp_path / name, exif=exif)
+    with Image.open(tmp_path / name) as image:
+        expected = np.asarray(ImageOps.exif_transpose(image))
+    assert np.array_equal(np.asarray(open_rgb(str(tmp_path / name))), expected)
 
 
 def test_bad_files_are_refused_with_the_reason(tmp_path):

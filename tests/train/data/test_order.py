@@ -39,5 +39,9 @@ def test_a_plan_from_the_middle_is_the_rest_of_the_whole_plan():
     assert passes(37, 12, 2, 1, position=37) == []
 
 
+def test_a_last_step_leaves_no_image_alone_in_a_pass():
+    assert [len(part) for part in passes(7, 4, 2, 1)[-1]] == [3]
+
+
 def test_drop_last():
     assert [step.size for step in Batching(12, drop_last=True).plan(37, 0)] == [12, 12, 12]

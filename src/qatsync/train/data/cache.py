@@ -1,11 +1,11 @@
 """``--cache-dataset``: the training images, decoded once into one uint8 tensor."""
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from torch import Tensor
@@ -36,7 +36,7 @@ class _Shrunk:
 
 def memory_budget(world: World) -> int:
     """Bytes that one worker may keep: its share of a third of the memory."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [psutil.virtual_memory().total]
     for file in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))

@@ -6,9 +6,20 @@ import warnings
 from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 MAX_PIXELS = 80_000_000
+# ImageOps.exif_transpose also rewrites the metadata, which can fail, and then the turn is lost.
+_ORIENTATION = 0x0112
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Unreadable(Exception):
@@ -24,9 +35,10 @@ def open_rgb(path: str) -> Image.Image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"{image.width} x {image.height} pixels is too large")
             image.load()
+            turn = None
             with suppress(Exception):  # Broken metadata does not spoil the pixels.
-                ImageOps.exif_transpose(image, in_place=True)
-            return _to_8_bits(image).convert("RGB")
+                turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+            return _to_8_bits(image if turn is None else image.transpose(turn)).convert("RGB")
     except Image.UnidentifiedImageError as error:
         raise Unreadable("not an image") from error
     except MemoryError:

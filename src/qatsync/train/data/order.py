@@ -51,5 +51,7 @@ class Batching:
 
     def _split(self, samples: np.ndarray) -> StepPlan:
         needed = math.ceil(len(samples) * self.accumulation / self.global_size)
+        if self.global_size >= 2 * self.accumulation:
+            needed = min(needed, max(len(samples) // 2, 1))  # no pass of one image here either
         passes = np.array_split(samples, min(needed, self.accumulation))
         return StepPlan(len(samples), [part[self.rank :: self.workers] for part in passes])

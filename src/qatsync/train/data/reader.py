@@ -15,7 +15,7 @@ from qatsync.train import signals
 from qatsync.train.data import augment
 from qatsync.train.data.decode import Unreadable
 from qatsync.train.data.folder import Images
-from qatsync.train.data.preprocessing import Preprocessing
+from qatsync.train.data.preprocessing import Preprocessing, Size, height_and_width
 
 # Turns an opened image, given its sample number, into what is kept of it.
 View = Callable[[Image.Image, int], Image.Image]
@@ -36,7 +36,7 @@ class TrainingView:
 
     def __call__(self, image: Image.Image, sample: int) -> Image.Image:
         draws = augment.draw(self.seed, np.array([sample]))
-        crop = augment.crops(self.kind, np.array([image.size]), draws)[0]
+        crop = augment.crops(self.kind, np.array([image.size]), draws, self.how)[0]
         return augment.training_view(image, crop, self.how)
 
 
@@ -49,8 +49,8 @@ class ValidationView:
 
 
 class _Batches(Dataset[Decoded]):
-    def __init__(self, images: Images, view: View, least: int) -> None:
-        self.images, self.view, self.least = images, view, least
+    def __init__(self, images: Images, view: View, usual: Size) -> None:
+        self.images, self.view, self.usual = images, view, usual
 
     def __getitem__(self, samples: Any) -> Decoded:
         views, faults = {}, {}
@@ -60,7 +60,7 @@ class _Batches(Dataset[Decoded]):
             except Unreadable as error:
                 faults[self.images.name(sample)] = str(error)
         sizes = np.array([view.size for view in views.values()], dtype=np.int64).reshape(-1, 2)
-        width, height = sizes.max(axis=0, initial=self.least)
+        width, height = sizes.max(axis=0) if views else height_and_width(self.usual)[::-1]
         pixels = np.zeros((len(views), height, width, 3), dtype=np.uint8)
         for canvas, view in zip(pixels, views.values(), strict=True):
             canvas[: view.height, : view.width] = np.asarray(view)
@@ -73,13 +73,13 @@ def read(
     batches: Sequence[np.ndarray],
     view: View,
     processes: int,
-    side: int = 1,
+    size: Size = 1,
     pin: bool = False,
 ) -> Iterator[Decoded]:
-    """Decode ``batches`` of sample numbers, in order. An empty one is ``side`` pixels wide."""
+    """Decode ``batches`` of sample numbers, in order. An empty one has images of ``size``."""
     processes = min(processes, len(batches))
     loader = DataLoader(
-        _Batches(images, view, side),
+        _Batches(images, view, size),
         batch_size=None,
         sampler=batches,
         num_workers=processes,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qatsync.train.data.augment import PADDING
+from qatsync.train.data.preprocessing import Size, height_and_width
 
 
 def _cubic(x: Tensor) -> Tensor:
@@ -28,17 +29,21 @@ _FILTERS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def resample(images: Tensor, crops: Tensor, side: int, interpolation: str) -> Tensor:
-    """(N, H, W, 3) uint8 and rows from ``augment.crops`` to (N, side, side, 3) in 0 to 255."""
+def resample(images: Tensor, crops: Tensor, size: Size, interpolation: str) -> Tensor:
+    """(N, H, W, 3) uint8 and rows from ``augment.crops`` to (N, *size, 3) in 0 to 255."""
     count, height, width, _ = images.shape
     crops = crops.float()
-    weights = _weights(crops[:, 0:2], crops[:, 2:4], side, max(height, width), interpolation)
-    columns, rows = weights[:, 0, :, :width], weights[:, 1, :, :height]
+    new_height, new_width = height_and_width(size)
+    weights = {
+        side: _weights(crops[:, 0:2], crops[:, 2:4], side, max(height, width), interpolation)
+        for side in {new_height, new_width}
+    }
+    columns, rows = weights[new_width][:, 0, :, :width], weights[new_height][:, 1, :, :height]
     columns = torch.where(crops[:, 4, None, None] > 0, columns.flip(1), columns)
     x = images.transpose(1, 2).float().reshape(count, width, height * 3)
-    x = columns.bmm(x).clamp_(0, 255).view(count, side, height, 3)
-    x = rows.bmm(x.transpose(1, 2).reshape(count, height, side * 3))
-    return x.clamp_(0, 255).view(count, side, side, 3)
+    x = columns.bmm(x).clamp_(0, 255).view(count, new_width, height, 3)
+    x = rows.bmm(x.transpose(1, 2).reshape(count, height, new_width * 3))
+    return x.clamp_(0, 255).view(count, new_height, new_width, 3)
 
 
 def _weights(start: Tensor, length: Tensor, side: int, source: int, interpolation: str) -> Tensor:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from qatsync.train.data import digits, folder
-from qatsync.train.data.holdout import hold_out
+from qatsync.train.data.order import uniform
 from qatsync.train.settings import Settings
 
 
@@ -38,3 +39,24 @@ def find_images(
     if val_root is None:
         return classes, *hold_out(train, settings.holdout)
     return classes, train, folder.Folder(val_root, classes, say)
+
+
+class _Subset:
+    def __init__(self, images: folder.Images, chosen: np.ndarray) -> None:
+        self._images, self._chosen = images, np.sort(chosen)
+        self.labels = images.labels[self._chosen]
+
+    def name(self, index: int) -> str:
+        return self._images.name(self._chosen[index])
+
+    def open(self, index: int) -> Image.Image:
+        return self._images.open(self._chosen[index])
+
+
+def hold_out(images: folder.Images, count: int) -> tuple[folder.Images, folder.Images]:
+    """All but ``count`` images, and those. Every run on the same files picks the same ones."""
+    total = len(images.labels)
+    if count > total - 2:
+        raise ValueError(f"--holdout {count} leaves too few of the {total} training images")
+    order = np.argsort(uniform(0, np.arange(total), 1)[:, 0], kind="stable")
+    return _Subset(images, order[count:]), _Subset(images, order[:count])
