@@ -44,8 +44,7 @@ def export(
         raise TypeError(
             f"export takes (model, example, path), and this path is a {type(path).__name__}"
         )
-    for module in ("onnx", "onnx_ir", "onnxruntime", "onnxscript"):
-        require(module, "export")
+    _require_onnx("onnx", "onnx_ir", "onnxruntime", "onnxscript")
     from qatsync.exporters.onnx.writer import write
 
     for note in write(model, example, Path(path), input_names, output_names, dynamic_axes):
@@ -59,8 +58,19 @@ def load(path: str | os.PathLike[str], *, providers: Sequence[Any] | None = None
     Args:
         providers: ONNX Runtime's execution providers. By default, the CPU.
     """
-    for module in ("onnx", "onnxruntime"):
-        require(module, "export")
+    _require_onnx("onnx", "onnxruntime")
     from qatsync.exporters.onnx.runtime import Exported
 
     return Exported(Path(path), providers)
+
+
+def _require_onnx(*modules: str) -> None:
+    try:
+        for module in modules:
+            require(module, "export")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error} With onnxruntime-gpu, which that would overwrite, use the 'export-gpu' "
+            "extra; with another build of ONNX Runtime, the 'onnx' extra.",
+            name=error.name,
+        ) from error

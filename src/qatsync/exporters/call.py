@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qatsync import _trees as trees
 from qatsync._examples import as_call
 from qatsync._random_state import random_state_kept
-from qatsync.capture.preserve import untouched
 from qatsync.exporters.interface import Interface, by_name
-from qatsync.exporters.snapshot import portable
+from qatsync.exporters.portable import PortableModel, portable
 from qatsync.exporters.trees import Number, Plain, describe
 
 _REMEMBERS = (
@@ -23,19 +22,22 @@ _REMEMBERS = (
 
 
 class Call:
-    def __init__(self, model: nn.Module, example: Any) -> None:
-        self.model = model
+    def __init__(self, model: PortableModel, example: Any) -> None:
+        self.model, self._portable = model.module, model
+        self.untouched = model.untouched
         args, kwargs = as_call(example)
-        parameters = inspect.signature(model.forward).parameters
+        parameters = inspect.signature(self.model.forward).parameters
         # In the order of forward, so that names given by the user do not depend on a dict's.
         kwargs = {**{name: kwargs[name] for name in parameters if name in kwargs}, **kwargs}
         self._call = args, kwargs
+        self._parameters = parameters
         self._positional = [
             name
             for name, parameter in parameters.items()
             if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         ]
-        self._leaves = dict(trees.leaves(by_name(self._positional, args, kwargs)))
+        self._named = by_name(self._positional, args, kwargs)
+        self._leaves = dict(trees.leaves(self._named))
         _check_arguments(self._leaves)
         trees.map_tensors(Tensor.detach, self._call)  # a container's refusal is not the model's
         self._choose_inputs({p: leaf for p, leaf in self._leaves.items() if torch.is_tensor(leaf)})
@@ -52,7 +54,7 @@ class Call:
         shared = {path: first.setdefault(id(tensor), path) for path, tensor in given.items()}
         self._take(given, shared)
         try:
-            with untouched(self.model):
+            with self.untouched():
                 self._output = self.structured([tensor.clone() for tensor in self.example])
         except Exception as error:
             raise ValueError(
@@ -75,11 +77,11 @@ class Call:
         by_path = dict(zip(self.paths, inputs, strict=True))
         values = (by_path[source] for source in self._sources.values())
         args, kwargs = trees.map_tensors(lambda _: next(values), self._call)
-        return self.model(*args, **kwargs)
+        return self._portable(*args, **kwargs)
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The outputs in PyTorch. Neither the inputs nor the model keep a trace of it."""
-        with untouched(self.model):
+        with self.untouched():
             return flat(self.structured([tensor.clone() for tensor in inputs]))
 
     def attempt(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
@@ -107,7 +109,7 @@ class Call:
         return any(map(self._differs_after, (self.example, other)))
 
     def _differs_after(self, earlier: Sequence[Tensor]) -> bool:
-        with untouched(self.model), warnings.catch_warnings(action="ignore"):
+        with self.untouched(), warnings.catch_warnings(action="ignore"):
             try:
                 with random_state_kept([], self.model.modules()):
                     self.structured([tensor.clone() for tensor in earlier])
@@ -124,7 +126,33 @@ class Call:
         names = dict(zip(self.paths, input_names, strict=True))
         inputs = {path: names[source] for path, source in self._sources.items()}
         fixed = {path: repr(leaf) for path, leaf in self._leaves.items() if path not in inputs}
-        return Interface(self._positional, inputs, fixed, self.layout, target)
+        required = [path for path in fixed if not self._can_be_left_out(path)]
+        for name, parameter in self._parameters.items():
+            if name not in self._named and isinstance(parameter.default, Number | str):
+                fixed[name] = repr(parameter.default)
+        return Interface(self._positional, inputs, fixed, self.layout, target, required=required)
+
+    def _can_be_left_out(self, path: str) -> bool:
+        """Whether a call without this fixed value cannot mean another value."""
+        name, value = path.partition(".")[0], self._leaves[path]
+        default = self._parameters[name].default if name in self._parameters else None
+        if default is inspect.Parameter.empty:
+            return path == name or value is None
+        defaults = dict(trees.leaves(default, name))
+        if repr(defaults.get(path)) == repr(value):
+            return True
+        # transformers reads a switch such as use_cache=None from its config.
+        is_switch = path in self._call[1] and default is None and isinstance(value, bool)
+        return is_switch and self._is_same_without(path)
+
+    def _is_same_without(self, keyword: str) -> bool:
+        args, kwargs = call = self._call
+        self._call = args, {name: value for name, value in kwargs.items() if name != keyword}
+        try:
+            outputs = self.attempt(self.example)
+        finally:
+            self._call = call
+        return outputs is not None and all(map(_same, outputs, self.expected))
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from torch import Tensor
@@ -23,9 +23,14 @@ class Interface:
     output: dict[str, Any]  # see trees.describe
     target: str = "onnxruntime"
     version: int = FORMAT_VERSION
+    # The fixed values that a call must repeat, since the model would use others if left out.
+    required: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        fields = asdict(self)
+        if not self.required:  # so that versions of qatsync without it can read the file
+            del fields["required"]
+        return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -41,7 +46,8 @@ class Interface:
         """The file's inputs by name. Keywords may be the model's or the file's."""
         feed: dict[str, Any] = {}
         names = list(dict.fromkeys(self.inputs.values()))
-        for path, value in trees.leaves(by_name(self.positional, args, kwargs)):
+        given = dict(trees.leaves(by_name(self.positional, args, kwargs)))
+        for path, value in given.items():
             if path in self.inputs or path in names:
                 name = self.inputs.get(path, path)
                 if name in feed and not _same(feed[name], value):
@@ -59,6 +65,13 @@ class Interface:
                 )
         if missing := [name for name in names if feed.get(name) is None]:
             raise TypeError(f"the file also needs {', '.join(missing)}")
+        if left_out := [
+            f"{path}={self.fixed[path]}" for path in self.required if path not in given
+        ]:
+            raise TypeError(
+                f"the file was exported with {', '.join(left_out)}, which the model does not use "
+                "by default. Pass the same, or export again without it."
+            )
         return feed
 
 

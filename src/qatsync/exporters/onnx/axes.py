@@ -3,24 +3,16 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from qatsync.exporters.call import Call
 from qatsync.exporters.onnx import editing
+from qatsync.exporters.variations import Axis, with_size
 
 _MOST_TRIES = 64
-
-
-class Axis(NamedTuple):
-    input: int
-    dim: int
-
-    def size(self, inputs: Sequence[Tensor]) -> int:
-        return inputs[self.input].shape[self.dim]
 
 
 def by_default(example: Sequence[Tensor]) -> dict[Axis, str | None]:
@@ -50,16 +42,7 @@ def as_asked(asked: Any, names: list[str], example: Sequence[Tensor]) -> dict[Ax
     return axes
 
 
-def resized(inputs: Sequence[Tensor], axes: Iterable[Axis], size: int) -> list[Tensor]:
-    """The inputs, cut or repeated along some axes."""
-    result = list(inputs)
-    for position, dim in axes:
-        x = result[position]
-        result[position] = x.index_select(dim, torch.arange(size) % x.shape[dim])
-    return result
-
-
-def grown(call: Call, axes: Iterable[Axis]) -> list[Tensor]:
+def grown(call: Call, axes: Collection[Axis]) -> list[Tensor]:
     """The example with as few axes of size 1 as the model takes, since tracing fixes those."""
     single = [axis for axis in axes if axis.size(call.example) == 1]
     # A size of its own, or an axis that is only broadcast might fit by chance.
@@ -68,8 +51,8 @@ def grown(call: Call, axes: Iterable[Axis]) -> list[Tensor]:
     subsets = (s for n in range(len(single), 0, -1) for s in itertools.combinations(single, n))
     leading = [tuple(axis for axis in single if axis.dim == 0)] if single else []
     for subset in [*itertools.islice(subsets, _MOST_TRIES), *leading]:
-        inputs = resized(call.example, subset, size)
-        if call.attempt(inputs) is not None:
+        inputs = next(with_size(call.example, subset, size, axes), None)
+        if inputs is not None and call.attempt(inputs) is not None:
             return inputs
     return call.example
 

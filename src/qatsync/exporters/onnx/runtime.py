@@ -1,6 +1,7 @@
 """An exported file as a callable."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from qatsync.exporters import trees
 from qatsync.exporters.interface import METADATA_KEY, Interface
 
 _DTYPES = {"float": "float32", "double": "float64"}  # the others have torch's names
+_TENSORRT = frozenset({"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"})
 
 
 class Exported:
@@ -22,14 +24,22 @@ class Exported:
     def __init__(self, path: Path, providers: Sequence[Any] | None = None) -> None:
         if not path.is_file():
             raise FileNotFoundError(f"there is no file at {path}")
+        providers = providers or ["CPUExecutionProvider"]
+        asked = {each if isinstance(each, str) else each[0] for each in providers}
         try:
             interface = _stored_interface(path)
-            options = session_options(interface.target if interface else "onnxruntime")
-            self.session = onnxruntime.InferenceSession(
-                path, options, providers or ["CPUExecutionProvider"]
-            )
+            options = session_options(interface.target if interface else "onnxruntime", asked)
+            self.session = onnxruntime.InferenceSession(path, options, providers)
         except Exception as error:  # these errors have no common class
             raise ValueError(f"cannot load {path.name}: {error}") from error
+        if asked & _TENSORRT and _TENSORRT.isdisjoint(self.session.get_providers()):
+            warnings.warn(
+                f"qatsync: TensorRT did not start, so {path.name} runs on "
+                f"{self.session.get_providers()[0]}. It needs the onnxruntime-gpu package, which "
+                "the 'export-gpu' extra installs, and TensorRT's libraries. To emulate it on the "
+                "CPU, leave out providers=.",
+                stacklevel=3,
+            )
         self._inputs = {each.name: each for each in self.session.get_inputs()}
         self._interface = interface or self._plain_interface()
 
@@ -70,7 +80,7 @@ def target_of(path: Path) -> str:
     return interface.target if interface else "onnxruntime"
 
 
-def session_options(target: str) -> onnxruntime.SessionOptions:
+def session_options(target: str, providers: Collection[str] = ()) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # errors are raised in any case
@@ -78,7 +88,9 @@ def session_options(target: str) -> onnxruntime.SessionOptions:
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if target == "onnxruntime-vnni":  # slower kernels on x86 without VNNI, which would saturate
         options.add_session_config_entry("session.x64quantprecision", "1")
-    if target == "tensorrt":  # its fusions are made for other graphs, and break some of these
+    # ONNX Runtime's fusions break some graphs that are made for TensorRT. Turning them off also
+    # folds the weights to float, so TensorRT itself must not get this option.
+    if target == "tensorrt" and _TENSORRT.isdisjoint(providers):
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     return options
 

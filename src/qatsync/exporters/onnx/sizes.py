@@ -1,16 +1,16 @@
 """Checking a file at other sizes than the example's: a trace takes one side of ``if n > 8``."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from qatsync.exporters.call import Call
 from qatsync.exporters.guards import Probe
-from qatsync.exporters.onnx import axes, verify
-from qatsync.exporters.onnx.axes import Axis
+from qatsync.exporters.onnx import verify
 from qatsync.exporters.onnx.runtime import Exported
+from qatsync.exporters.variations import Axis, tiled, with_size
 
 _LARGEST = 2049
 _MOST_ELEMENTS = 2**23
@@ -31,14 +31,8 @@ def faults(
     refused: set[Axis] = set()
     for group, size in sorted(set(_trials(call.example, dynamic, beyond)), key=_order):
         trial = Trial(tuple(axis for axis in group if axis not in fixed), size)
-        inputs = _inputs(trial, call.example, dynamic.keys() - fixed)
-        if inputs is None:
-            continue
-        expected = call.attempt(inputs)
-        # A size at which the model gives NaN, as x.std() of one value does, is none that it takes.
-        if expected is None or (_has_nan(expected) and not _has_nan(call.expected)):
-            continue
-        if (fault := verify.compare(file, call, inputs, expected)) is None:
+        inputs = _inputs(trial, call.example, sorted(dynamic.keys() - fixed))
+        if (fault := verify.compare_on_any(file, call, inputs)) is None:
             continue
         if fault.silent:
             fixed.update(trial.axes)
@@ -77,22 +71,20 @@ def _order(trial: Trial) -> tuple[int, int, tuple[Axis, ...]]:
     return len(trial.axes), trial.size, trial.axes
 
 
-def _inputs(trial: Trial, example: Sequence[Tensor], free: Collection[Axis]) -> list[Tensor] | None:
+def _inputs(
+    trial: Trial, example: Sequence[Tensor], free: Collection[Axis]
+) -> Iterable[list[Tensor]]:
     """None if they would be nothing new, or too large even with a batch of two."""
     own = {axis.size(example) for axis in trial.axes}
     if not 0 < trial.size <= _LARGEST or 0 in own or own <= {trial.size}:
-        return None
+        return []
     budget = max(_MOST_ELEMENTS, 2 * sum(x.numel() for x in example))
     if _elements(trial, example) > budget:
         batch = [a for a in free if a.dim == 0 and a not in trial.axes and a.size(example) > 2]
-        example = axes.resized(example, batch, 2)
+        example = tiled(example, dict.fromkeys(batch, 2))
     if _elements(trial, example) > budget:
-        return None
-    return axes.resized(example, trial.axes, trial.size)
-
-
-def _has_nan(outputs: Sequence[Tensor]) -> bool:
-    return any(x.isnan().any() for x in outputs)
+        return []
+    return with_size(example, trial.axes, trial.size, free)
 
 
 def _elements(trial: Trial, inputs: Sequence[Tensor]) -> int:

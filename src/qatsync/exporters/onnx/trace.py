@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from qatsync.capture.preserve import untouched
 from qatsync.exporters import guards, sources, trees
 from qatsync.exporters.call import Call, flat
 from qatsync.exporters.onnx import branches, markers, merging, tidy
@@ -74,7 +73,7 @@ class _Tracer:
         model = self.call.model
         shapes = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in self.axes]
         with ExitStack() as stack:
-            stack.enter_context(untouched(model))
+            stack.enter_context(self.call.untouched())
             for root in roots(model):
                 if root._qatsync.quantizer is not None:
                     stack.enter_context(computing_with(root, Marking(root, self.marks)))

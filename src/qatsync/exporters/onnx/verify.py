@@ -1,7 +1,7 @@
 """Checking a written file against the model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qatsync.exporters.call import Call
 from qatsync.exporters.onnx.runtime import Exported
+from qatsync.exporters.variations import with_other_values
 from qatsync.formats.reference import Clamp
 from qatsync.ops.sites import ActivationSite
 from qatsync.runtime.quantizer import Context, Quantizer
@@ -51,6 +52,31 @@ def compare(
     name = file.session.get_outputs()[place].name
     by = "in shape or in what is finite" if math.isinf(errors[place]) else f"by {errors[place]:.1%}"
     return Fault(f"disagrees with the model: {name} differs {by}", silent=True)
+
+
+def compare_on_any(file: Exported, call: Call, made_up: Iterable[list[Tensor]]) -> Fault | None:
+    """The first fault, unless the file is right on one of these inputs that the model takes."""
+    faults = []
+    for inputs in made_up:
+        expected = call.attempt(inputs)
+        # NaN, as from x.std() of one value, is the model's way of refusing an input.
+        if expected is None or (_has_nan(expected) and not _has_nan(call.expected)):
+            continue
+        if (fault := compare(file, call, inputs, expected)) is None:
+            return None
+        faults.append(fault)
+    return faults[0] if faults else None
+
+
+def compare_on_other_values(file: Exported, call: Call) -> Fault | None:
+    """Finds a file that has the example, or something computed from it, built in."""
+    made_up = with_other_values(call.example)
+    new = (inputs for inputs in made_up if not all(map(torch.equal, inputs, call.example)))
+    return compare_on_any(file, call, new)
+
+
+def _has_nan(outputs: Sequence[Tensor]) -> bool:
+    return any(x.isnan().any() for x in outputs)
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

@@ -4,23 +4,26 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from qatsync.data_parallel.wrappers import unwrap
 from qatsync.exporters.call import Call
 from qatsync.exporters.interface import METADATA_KEY
 from qatsync.exporters.onnx import axes, lowering, saving, sizes, tidy, verify
-from qatsync.exporters.onnx.axes import Axis
 from qatsync.exporters.onnx.branches import ControlFlowError
 from qatsync.exporters.onnx.runtime import Exported
 from qatsync.exporters.onnx.trace import Trace, trace
-from qatsync.exporters.snapshot import snapshot
+from qatsync.exporters.portable import borrowed
+from qatsync.exporters.saving import draft_of
+from qatsync.exporters.variations import Axis
 from qatsync.runtime.state import roots
 
 _MENDING = (
     "\nThe model runs at that size, so it probably has an `if` on a shape, of which the file has "
     "only the example's side. Run that code always, or keep to sizes that the file takes."
+)
+_BUILT_IN = (
+    ". It may have a value built in that the model takes from its input outside torch, or keeps "
+    "from an earlier call."
 )
 
 
@@ -34,14 +37,8 @@ def write(
 ) -> list[str]:
     """Export, and return what the user should be warned of."""
     roots(model)
-    with (
-        saving.draft_of(path) as draft,
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
-    ):
-        call = Call(snapshot(unwrap(model)), example)
+    with draft_of(path) as draft, borrowed(model) as portable:
+        call = Call(portable, example)
         writer = _Writer(call, draft, input_names, output_names)
         if dynamic_axes is None:
             notes = writer.write_any_axes()
@@ -119,10 +116,12 @@ class _Writer:
                 "the file takes only the example's shapes: the model needs these, or turns them "
                 "into Python ints, as len(x) does and x.shape[0] does not"
             )
-        if fault is None:
-            notes += self._check_other_sizes(traced, file, required)
-        else:
+        if fault is not None:
             notes.append(f"on the example, the file {fault.text}")
+        elif (fault := verify.compare_on_other_values(file, self.call)) is not None:
+            notes.append(f"on other values than the example's, the file {fault.text}{_BUILT_IN}")
+        else:
+            notes += self._check_other_sizes(traced, file, required)
         axes.rename(traced.model, wanted)
         saving.save(traced.model, self.path)
         return notes
