@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -202,3 +203,79 @@ def test_a_size_at_which_the_model_gives_nan_fixes_no_axis(ship):
     x = torch.randn(3, 2, 16)
     model = Net(lambda net, x: net.a(x / x.std(-1, keepdim=True)), a=nn.Conv1d(2, 4, 1))
     assert_same(ship(calibrated(model, x), x), model, torch.randn(3, 2, 40))
+
+
+class Options(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+
+    def forward(self, x, mode, heat=1.0, gain=2.0, flip=None, cache=None, floor=0, **more):
+        y = self.layer(x) * gain / heat + more.get("shift", 0) + floor
+        return -y if flip else y
+
+
+def test_an_argument_may_be_left_out_only_if_that_means_the_exported_value(ship):
+    x = torch.randn(3, 4)
+    needed = {"heat": 2.0, "flip": True, "shift": 1.0}
+    example = {"x": x, "mode": "a", "gain": 2.0, "cache": False, **needed}
+    model = calibrated(Options(), example)
+    file = ship(model, example, dynamic_axes={})
+    assert_same(file, model, example)
+    assert torch.equal(file(x, floor=0, **needed), file(**example))
+    for name, value in needed.items():
+        with pytest.raises(TypeError, match=f"exported with {name}={value}, which the model"):
+            file(x, **{key: each for key, each in needed.items() if key != name})
+    with pytest.raises(ValueError, match="exported with floor=0"):
+        file(x, floor=None, **needed)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_the_check_makes_up_offsets_that_are_in_order(closed, ship):
+    bag = nn.EmbeddingBag(20, 4, include_last_offset=closed)
+    model = Net(lambda net, *bags: net.top(net.bag(*bags)), bag=bag, top=nn.Linear(4, 1))
+    example = torch.randint(20, (9,)), torch.tensor([0, 2, 3, 7, 9][: 4 + closed])
+    other = torch.randint(20, (12,)), torch.tensor([0, 1, 5, 6, 9, 12][: 5 + closed])
+    assert_same(ship(calibrated(model, example), example), model, other, tolerance=0.02)
+
+
+def test_the_check_keeps_a_mask_as_long_as_the_cached_and_the_new_tokens(ship):
+    def forward(net, new, cached, mask):
+        both = torch.cat([cached, net.a(new)], 1)
+        if mask.shape[1] != both.shape[1]:  # as transformers does, it takes a mask of any length
+            mask = nn.functional.pad(mask, (0, both.shape[1] - mask.shape[1]))
+        return both * mask[..., None]
+
+    def inputs(new, cached):
+        return torch.randn(1, new, 4), torch.randn(1, cached, 4), torch.ones(1, new + cached).long()
+
+    model = calibrated(Net(forward, a=nn.Linear(4, 4)), inputs(3, 5))
+    file = ship(model, inputs(3, 5), dynamic_axes={f"input_{n}": [1] for n in range(3)})
+    assert_same(file, model, inputs(1, 9))
+
+
+def test_the_check_makes_up_no_ties(ship):
+    x = torch.randn(3, 4)
+    model = Net(lambda net, x: (net.a(x), x[:, 0].argsort(descending=True)), a=nn.Linear(4, 2))
+    assert_same(ship(calibrated(model, x), x), model, torch.randn(40, 4))
+
+
+@pytest.mark.parametrize(
+    "provider", ["TensorrtExecutionProvider", ("TensorrtExecutionProvider", {})]
+)
+def test_tensorrt_itself_gets_the_q_and_dq_nodes(provider, ship, path):
+    x = torch.randn(3, 4)
+    emulated = ship(calibrated(nn.Linear(4, 2), x, target="tensorrt"), x, dynamic_axes={})
+    key = "session.disable_quant_qdq"
+    assert emulated.session.get_session_options().get_session_config_entry(key) == "1"
+    with pytest.warns(UserWarning, match="TensorRT did not start|not in available") as caught:
+        options = qatsync.load(path, providers=[provider]).session.get_session_options()
+    assert any("'export-gpu' extra" in str(each.message) for each in caught)
+    with pytest.raises(RuntimeError, match="does not have configuration"):
+        options.get_session_config_entry(key)
+
+
+def test_a_missing_runtime_names_the_extras(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ModuleNotFoundError, match=r"\[export\].*onnxruntime-gpu.*'export-gpu'"):
+        qatsync.load(path)

@@ -138,7 +138,7 @@ class Call:
         default = self._parameters[name].default if name in self._parameters else None
         if default is inspect.Parameter.empty:
             return path == name or value is None
-        defaults = dict(trees.leaves(default, name))
+        defaults = dict(trees.leaves({name: default}))
         if repr(defaults.get(path)) == repr(value):
             return True
         # transformers reads a switch such as use_cache=None from its config.

@@ -1,6 +1,9 @@
 """Writing a file beside its destination, and moving it there only when it is whole."""
 
+import ctypes
+import gc
 import os
+import platform
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +35,13 @@ def draft_of(path: Path) -> Iterator[Path]:
 def data_of(path: Path) -> Path:
     """Where the weights go, if they do not fit in the file."""
     return path.with_name(f"{path.name}.data")
+
+
+def release_memory() -> None:
+    """Graphs are cycles that hold weights. And glibc keeps what is freed, unless it is asked."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _flush(path: Path) -> None:

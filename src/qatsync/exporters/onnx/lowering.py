@@ -2,15 +2,17 @@
 
 import onnx_ir as ir
 
-from qatsync.exporters.onnx import activations, editing, tidy, weights
+from qatsync.exporters.onnx import activations, editing, pooling, tidy, weights
 from qatsync.exporters.onnx.markers import Marks
 from qatsync.targets.onnxruntime import OnnxRuntime
 
 
 def lower(model: ir.Model, marks: Marks) -> None:
+    pooling.lower_ceil_mode(model)
     activations.lower(model, marks)
     weights.lower(model, marks)
     _prevent_inexact_rewrites(model)
+    pooling.prevent_overflow(model)
     tidy.finish(model)
 
 

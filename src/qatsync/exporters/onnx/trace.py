@@ -18,6 +18,7 @@ from qatsync.exporters.onnx import branches, markers, merging, tidy
 from qatsync.exporters.onnx.branches import ControlFlowError, Deciding, Recording
 from qatsync.exporters.onnx.markers import Marking, Marks
 from qatsync.exporters.onnx.recurrent import Sequences
+from qatsync.exporters.onnx.respelling import Respelling
 from qatsync.runtime.state import computing_with, roots
 
 OPSET = 21  # the first with int4, 16-bit activations and groups
@@ -92,7 +93,7 @@ class _Flat(nn.Module):
         self.model, self.call, self.deciding = call.model, call, deciding
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        with Sequences(), self.deciding:
+        with Respelling(), Sequences(), self.deciding:
             output = self.call.structured(inputs)
         if self.deciding.lines and trees.describe(output) != self.call.layout:
             problem = "its branches return different structures"

@@ -59,8 +59,7 @@ def compare_on_any(file: Exported, call: Call, made_up: Iterable[list[Tensor]]) 
     faults = []
     for inputs in made_up:
         expected = call.attempt(inputs)
-        # NaN, as from x.std() of one value, is the model's way of refusing an input.
-        if expected is None or (_has_nan(expected) and not _has_nan(call.expected)):
+        if expected is None or (_is_void(expected) and not _is_void(call.expected)):
             continue
         if (fault := compare(file, call, inputs, expected)) is None:
             return None
@@ -75,8 +74,9 @@ def compare_on_other_values(file: Exported, call: Call) -> Fault | None:
     return compare_on_any(file, call, new)
 
 
-def _has_nan(outputs: Sequence[Tensor]) -> bool:
-    return any(x.isnan().any() for x in outputs)
+def _is_void(outputs: Sequence[Tensor]) -> bool:
+    """NaN, as from ``x.std()`` of one value, or nothing at all, is a way of refusing an input."""
+    return any(x.isnan().any() for x in outputs) or not any(x.numel() for x in outputs)
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

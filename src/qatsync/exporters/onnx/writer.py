@@ -13,7 +13,7 @@ from qatsync.exporters.onnx.branches import ControlFlowError
 from qatsync.exporters.onnx.runtime import Exported
 from qatsync.exporters.onnx.trace import Trace, trace
 from qatsync.exporters.portable import borrowed
-from qatsync.exporters.saving import draft_of
+from qatsync.exporters.saving import draft_of, release_memory
 from qatsync.exporters.variations import Axis
 from qatsync.runtime.state import roots
 
@@ -38,13 +38,11 @@ def write(
     """Export, and return what the user should be warned of."""
     roots(model)
     with draft_of(path) as draft, borrowed(model) as portable:
-        call = Call(portable, example)
-        writer = _Writer(call, draft, input_names, output_names)
-        if dynamic_axes is None:
-            notes = writer.write_any_axes()
-        else:
-            notes = writer.write_axes(axes.as_asked(dynamic_axes, writer.inputs, call.example))
-        return [*call.left_out(), *notes]
+        notes = _Writer(Call(portable, example), draft, input_names, output_names).write(
+            dynamic_axes
+        )
+    release_memory()
+    return notes
 
 
 class _Writer:
@@ -52,11 +50,28 @@ class _Writer:
         self, call: Call, path: Path, inputs: Sequence[str] | None, outputs: Sequence[str] | None
     ) -> None:
         self.call, self.path = call, path
+        self._file: Exported | None = None
         self.inputs = _names("input", inputs, call.paths)
         own = [f"output.{name}" if name in self.inputs else name for name in call.output_paths()]
         self.outputs = _names("output", outputs, own)
         if both := set(self.inputs) & set(self.outputs):
             raise ValueError(f"{', '.join(sorted(both))} cannot name both an input and an output")
+
+    def write(self, dynamic_axes: Any) -> list[str]:
+        try:
+            if dynamic_axes is None:
+                notes = self.write_any_axes()
+            else:
+                notes = self.write_axes(axes.as_asked(dynamic_axes, self.inputs, self.call.example))
+        finally:
+            self._close()
+        return [*self.call.left_out(), *notes]
+
+    def _close(self) -> None:
+        """A session maps the draft's weights, and Windows deletes no file that is mapped."""
+        if self._file is not None:
+            del self._file.session
+            self._file = None
 
     def write_any_axes(self) -> list[str]:
         """Where dynamic axes are the trouble, a file with fixed sizes is better than none."""
@@ -86,6 +101,7 @@ class _Writer:
     def _draft(
         self, inputs: list[Tensor], wanted: Collection[Axis], required: Collection[Axis]
     ) -> tuple[Trace, Exported]:
+        self._close()
         dims = [[dim for own, dim in wanted if own == place] for place in range(len(inputs))]
         traced = trace(self.call, inputs, dims)
         model, marks = traced.model, traced.marks
@@ -99,8 +115,9 @@ class _Writer:
         model.producer_name, model.producer_version = "qatsync", None
         interface = self.call.interface(self.inputs, marks.target())
         model.metadata_props[METADATA_KEY] = interface.to_json()
-        saving.save(model, self.path)
-        return traced, Exported(self.path)
+        saving.save_draft(model, self.path)
+        self._file = Exported(self.path)
+        return traced, self._file
 
     def _finish(
         self,
@@ -123,7 +140,8 @@ class _Writer:
         else:
             notes += self._check_other_sizes(traced, file, required)
         axes.rename(traced.model, wanted)
-        saving.save(traced.model, self.path)
+        self._close()
+        saving.save_final(traced.model, self.path)
         return notes
 
     def _check_other_sizes(self, traced: Trace, file: Exported, required: bool) -> list[str]:

@@ -1,0 +1,94 @@
+"""Every op of the table, with every option, computes in ONNX Runtime what it did in the model."""
+
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+from qatsync.ops import OPS
+from tests.export.drawings import DRAWINGS
+from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, call, kernels
+
+KINDS = sorted({op.kind for op in OPS.values()})
+SETTINGS = [
+    *[("int8", "onnxruntime")] * 4,
+    ("int8", "onnxruntime-vnni"),
+    ("int8", "tensorrt"),
+    ("w4a8", "onnxruntime"),
+    ("w4a4", "onnxruntime"),
+    ("int4-weight-only", "onnxruntime"),
+]
+
+
+def test_every_kind_has_a_drawing():
+    assert not set(KINDS) - DRAWINGS.keys(), "add these to tests/export/drawings.py"
+
+
+def _between_layers(kind, seed):
+    """An op runs on integers only if a layer feeds it and another reads it."""
+    rng = random.Random(f"{kind} {seed}")
+    functions = [func for func, op in OPS.items() if op.kind == kind]
+    op, shape = DRAWINGS[kind](rng, functions[seed % len(functions)])
+    if len(shape) < 3:
+        feeder = nn.Linear(shape[-1], shape[-1])
+    else:
+        feeder = getattr(nn, f"Conv{len(shape) - 2}d")(shape[1], shape[1], 1)
+    x = 2 * torch.randn(shape)
+    return nn.Sequential(feeder, op, nn.Linear(call(op.eval(), x.clone()).shape[-1], 3)), x
+
+
+def check(kinds, seed, path):
+    """One file holds a drawing of each kind, since an export takes a second however small."""
+    torch.manual_seed(seed)
+    branches, example = zip(*(_between_layers(kind, seed) for kind in kinds), strict=True)
+    model = Net(
+        lambda net, *inputs: [net.ops[kind](x) for kind, x in zip(kinds, inputs, strict=True)],
+        ops=nn.ModuleDict(zip(kinds, branches, strict=True)),
+    )
+    recipe, target = SETTINGS[seed % len(SETTINGS)]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        calibrated(model, example, recipe, target=target)
+        qatsync.export(model, example, path, dynamic_axes={})
+    assert not [str(each.message) for each in caught if "disagrees" in str(each.message)]
+    assert_lockstep(path, model, tuple(2 * torch.randn_like(x) for x in example))
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 1)) for seed in range(36)]
+)
+def test_drawn_options(seed, path):
+    check(KINDS, seed, path)
+
+
+def test_pools_whose_last_window_or_divisor_is_unusual(ship, path):
+    pools = nn.ModuleList(
+        [
+            nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+            nn.AvgPool2d(3, 2, ceil_mode=True),
+            nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+            nn.AvgPool2d((3, 2), 2, 1, ceil_mode=True, divisor_override=2),
+            nn.AvgPool2d(2, 3, 1, ceil_mode=True),
+            nn.MaxPool2d(2, 4, 1, ceil_mode=True),
+        ]
+    )
+
+    def forward(net, x):
+        y = net.first(x).relu()
+        return [last(pool(y)) for pool, last in zip(net.pools, net.lasts, strict=True)]
+
+    lasts = nn.ModuleList(nn.Conv2d(4, 4, 1) for _ in pools)
+    x = torch.randn(2, 4, 6, 6)
+    model = calibrated(Net(forward, first=nn.Conv2d(4, 4, 1), pools=pools, lasts=lasts), x)
+    assert_same(ship(model, x, dynamic_axes={}), model, x, tolerance=0.02)
+    assert_lockstep(path, model, x)
+    assert kernels(path)["QLinearAveragePool"] == 4
+
+
+def test_conv3d_without_a_bias(ship, path):
+    x = torch.randn(2, 2, 3, 4, 5)
+    model = calibrated(nn.Conv3d(2, 4, 2, bias=False), x)
+    ship(model, x, dynamic_axes={})
+    assert_lockstep(path, model, x)
