@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync.ops import OPS
+from qatsync.ops.table import OPS
 from tests.export.drawings import DRAWINGS
 from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, call, kernels
 
