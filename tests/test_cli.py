@@ -110,6 +110,8 @@ def refusal(argv, capsys):
         ("--distill 2", "from 0 to 1"),
         ("--calibration best", "invalid choice"),
         ("--recipe int9", "int9"),
+        ("--recipe {}/none.json", "no such file"),
+        ("--recipe {}/cut.pth", "cannot read the recipe"),
         ("--target toaster", "toaster"),
         ("--target tensorrt --qbackend x86", "give only one"),
         ("--device gpu", "cpu, cuda"),

@@ -121,3 +121,19 @@ def test_a_run_tuned_on_a_holdout_can_be_tested_on_the_validation_folder(data, t
     for flags, images in (("", "12"), ("--holdout 0", "21")):
         train(data, tmp_path, f"--resume auto --test-only {flags}")
         assert capsys.readouterr().out.split()[-1] == images
+
+
+def test_a_recipe_file_travels_in_the_checkpoint(finished, data, tmp_path, capsys):
+    recipe, file = qatsync.Recipe(qatsync.Weights(4), overrides={"9": None}), tmp_path / "r.json"
+    recipe.save(file)
+    train(data, tmp_path, f"--weights {finished}/float.pth --recipe {file} --epochs 1 --lr 0.01")
+    train(data, tmp_path, f"--resume auto --recipe {file} --epochs 2")
+    file.write_text('{"weights": {"bits": 4}}')
+    assert cli.main(arguments(data, tmp_path, f"--resume auto --recipe {file}")) == 1
+    assert "was trained with --recipe" in capsys.readouterr().err
+    file.unlink()
+    train(data, tmp_path, "--resume auto --epochs 3")
+    model = classifier.restore(checkpoint.load(tmp_path / "model_2.pth")).model
+    largest = {w.name: int(w.codes.abs().max()) for w in qatsync.quantized_weights(model)}
+    assert largest.keys() == {"0.weight", "3.weight"}
+    assert set(largest.values()) <= {7, 8}

@@ -16,7 +16,7 @@ import torch
 from qatsync._files import write_atomically
 from qatsync.train import flags, schema
 from qatsync.train.data.preprocessing import Preprocessing
-from qatsync.train.settings import Settings
+from qatsync.train.settings import Settings, StoredRecipe, as_recipe
 
 FORMAT = "qatsync-checkpoint"
 VERSION = 1
@@ -30,7 +30,7 @@ class Description:
     options: dict[str, Any]
     classes: list[str]
     preprocessing: Preprocessing
-    recipe: str
+    recipe: StoredRecipe
     target: str
 
     def to_dict(self) -> dict[str, Any]:
@@ -147,6 +147,8 @@ def _check_entries(content: dict[str, Any]) -> None:
     description = content["description"]
     flags.check_stored(description["preprocessing"], "description.preprocessing")
     flags.check_stored(content.get("args", {}), "args")
+    if isinstance(description["recipe"], dict):
+        as_recipe(description["recipe"])
     if len(description["classes"]) < 2:
         raise ValueError("description.classes has fewer than two names")
     if "progress" in content:

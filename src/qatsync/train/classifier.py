@@ -11,7 +11,7 @@ import qatsync
 from qatsync.train import weights, zoo
 from qatsync.train.checkpoint import Description
 from qatsync.train.data.preprocessing import Preprocessing, Size, height_and_width
-from qatsync.train.settings import Settings
+from qatsync.train.settings import Settings, as_recipe
 
 
 class Classifier:
@@ -19,7 +19,7 @@ class Classifier:
         self.description = description
         self._float_keys = list(model.state_dict())
         self.model = model
-        recipe, target = description.recipe, description.target
+        recipe, target = as_recipe(description.recipe), description.target
         qatsync.prepare(model, self.example(), recipe, target=target, alone=alone)
 
     def example(self) -> Tensor:

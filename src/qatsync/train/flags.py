@@ -124,7 +124,7 @@ def _data(add: Callable[..., None]) -> None:
 
 
 def _quantization(add: Callable[..., None]) -> None:
-    add("--recipe", str, ", ".join(RECIPES), metavar="NAME")
+    add("--recipe", str, f"{', '.join(RECIPES)}, or a JSON file", metavar="NAME|FILE")
     add("--target", str, "onnxruntime, onnxruntime-vnni or tensorrt", metavar="NAME")
     add("--calibration", METHODS, "(default: mse for activations under 8 bits, else minmax)")
     add("--num-calibration-batches", size, "training batches to calibrate on")

@@ -6,11 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qatsync.formats.recipe import get_recipe
+from qatsync.formats import recipe_file
+from qatsync.formats.recipe import RECIPES, Recipe
 from qatsync.targets import get_target
 from qatsync.train import checkpoint, weights
 from qatsync.train.flags import LARGEST, QBACKENDS
-from qatsync.train.settings import Settings
+from qatsync.train.settings import Settings, StoredRecipe, as_recipe, recipe_name
 
 DIGITS_JOB = {
     "model": "qatsync.train.data.digits:network",
@@ -38,7 +39,7 @@ _NOT_INHERITED = {
     *("output_dir", "resume", "test_only", "post_training_quantize", "export"),
 }
 # The saved state has no meaning under another value of these.
-_FIXED = ("model", "recipe", "target", "opt", "seed")
+_FIXED = ("model", "target", "opt", "seed")
 
 
 def resolve(given: dict[str, Any], launched: bool = False) -> Settings:
@@ -67,6 +68,8 @@ def _without_aliases(given: dict[str, Any]) -> dict[str, Any]:
     for name in ("data_path", "weights", "output_dir", "resume"):
         if name in given:
             given[name] = os.path.expanduser(given[name])
+    if "recipe" in given:
+        given["recipe"] = _recipe(given["recipe"])
     if "model" in given:
         given["model"] = given["model"].removeprefix("quantized_")
     for flag in ("qbackend", "backend"):
@@ -79,6 +82,16 @@ def _without_aliases(given: dict[str, Any]) -> dict[str, Any]:
     if "batch_size" in given and "global_batch_size" in given:
         raise ValueError("give either --batch-size or --global-batch-size, not both")
     return given
+
+
+def _recipe(name: str) -> StoredRecipe:
+    """A file is read once, here, so that checkpoints hold its content and do not need it."""
+    path = Path(name).expanduser()
+    if name in RECIPES or not (path.suffix or path.is_file()):
+        return name
+    if not path.is_file():
+        raise ValueError(f"--recipe {name}: there is no such file")
+    return recipe_file.to_json(Recipe.load(path))
 
 
 def _latest_checkpoint(given: dict[str, Any]) -> str:
@@ -108,6 +121,12 @@ def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
                 f"{path} was trained with --{name} {before[name]}, not {given[name]}; "
                 "to start a new run from its weights, pass it as --weights"
             )
+    if as_recipe(given.get("recipe", before["recipe"])) != as_recipe(before["recipe"]):
+        old, new = recipe_name(before["recipe"]), recipe_name(given["recipe"])
+        raise ValueError(
+            f"{path} was trained with --recipe {old}, not {new if new != old else 'this one'}; "
+            "to start a new run from its weights, pass it as --weights"
+        )
     if given.get("post_training_quantize") and saved["progress"]["qat_steps"]:
         raise ValueError(f"{path} has had QAT; to calibrate it afresh, pass it as --weights")
     if given.get("distill") and saved["progress"]["qat_steps"] and "teacher" not in saved:
@@ -127,7 +146,7 @@ def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check(settings: Settings) -> None:
-    get_recipe(settings.recipe)
+    as_recipe(settings.recipe)
     get_target(settings.target)
     if settings.test_only and settings.post_training_quantize:
         raise ValueError("give either --test-only or --post-training-quantize, not both")

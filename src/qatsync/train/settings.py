@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qatsync.formats.recipe import get_recipe
+from qatsync.formats.recipe import Recipe, get_recipe, recipe_from_json
+
+StoredRecipe = str | dict[str, Any]  # a name, or the content of a recipe file
+
+
+def as_recipe(stored: StoredRecipe) -> Recipe:
+    return get_recipe(stored) if isinstance(stored, str) else recipe_from_json(stored)
+
+
+def recipe_name(stored: StoredRecipe) -> str:
+    return stored if isinstance(stored, str) else "(from a file)"
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,7 @@ class Settings:
     model: str = "mobilenet_v2"
     weights: str | None = None
 
-    recipe: str = "int8"
+    recipe: StoredRecipe = "int8"
     target: str = "onnxruntime"
     calibration: str | None = None
     num_calibration_batches: int = 32
@@ -95,7 +105,7 @@ class Settings:
     @property
     def calibration_method(self) -> str:
         """With few bits, a range that covers every outlier leaves the rest only a code or two."""
-        activations = get_recipe(self.recipe).activations
+        activations = as_recipe(self.recipe).activations
         return self.calibration or ("mse" if activations and activations.bits < 8 else "minmax")
 
     @property

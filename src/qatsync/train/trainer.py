@@ -13,7 +13,7 @@ from qatsync.train import checkpoint, classifier, output
 from qatsync.train.epoch import seed_of, train_epoch
 from qatsync.train.job import Job
 from qatsync.train.scores import ROWS, Score, table
-from qatsync.train.settings import Settings
+from qatsync.train.settings import Settings, recipe_name
 from qatsync.train.signals import Interrupted
 from qatsync.train.world import World
 
@@ -59,8 +59,9 @@ def _introduce(job: Job) -> None:
         f"{job.train_size} training and {len(job.feed.val.labels)} validation images"
     )
     job.log.say(
-        f"{about.model} at {about.preprocessing.val_crop_size} px, {about.recipe} for "
-        f"{about.target}, on {job.world.size} x {job.world.device.type}, "
+        f"{about.model} at {about.preprocessing.val_crop_size} px, "
+        f"recipe {recipe_name(about.recipe)} for {about.target}, "
+        f"on {job.world.size} x {job.world.device.type}, "
         f"{progress.global_batch_size} images a step"
     )
     if settings.resume and not settings.test_only:
