@@ -8,6 +8,7 @@ from qatsync.checking.compare import SAMPLE, batch_axes, blocks, differ, output_
 from qatsync.checking.findings import EVERY_WRAPPER, QATSYNC_DP, TORCH_DP, Finding
 from qatsync.checking.runs import Experiment, Run
 from qatsync.data_parallel import structure
+from qatsync.data_parallel.batch_norm import float64_home
 
 
 def differing(whole: Run, chunks: Sequence[Run]) -> list[Path]:
@@ -74,7 +75,9 @@ def leaks(experiment: Experiment, whole: Run, chunks: list[Run]) -> Iterator[Fin
             return
     rows = [run.rows for run in chunks]
     for float64 in (True, False):
-        whole, chunks = split_runs(replace(experiment, float64=float64, tracing=True), rows)
+        device = float64_home(experiment.device) if float64 else experiment.device
+        traced = replace(experiment, device=device, float64=float64, tracing=True)
+        whole, chunks = split_runs(traced, rows)
         if not any(run.error for run in (whole, *chunks)):
             break
     if paths := differing(whole, chunks):

@@ -14,9 +14,14 @@ from torch import Tensor
 from qatsync.data_parallel.seat import Seat
 
 
+def float64_home(device: torch.device) -> torch.device:
+    """Where to compute in float64 for this device. Apple's GPUs do not have that type."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def _affine(x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """``(x - centre) * scale + shift`` by channel, in one pass. The centre is a constant."""
-    scale, shift = scale.to(centre.dtype), shift.to(centre.dtype)
+    scale, shift = (each.to(centre.dtype).to(x.device) for each in (scale, shift))
     return F.batch_norm(x, centre, torch.zeros_like(centre), scale, shift, False, 0.0, 1.0)
 
 
@@ -31,7 +36,7 @@ class _Sums(torch.autograd.Function):
         else:
             variance, mean = torch.var_mean(wide, [0, *range(2, x.dim())], correction=0)
         ctx.save_for_backward(x, mean)
-        sums = torch.stack([mean, variance]).double()
+        sums = torch.stack([mean, variance]).to(float64_home(x.device)).double()
         first, second = sums.unbind()
         second.addcmul_(first, first)
         return sums.mul_(x.numel() // x.shape[1])
@@ -42,7 +47,7 @@ class _Sums(torch.autograd.Function):
         of_sum, of_squares = grad.unbind()
         # of_sum + 2 * x * of_squares, whose large terms cancel here, in float64.
         slope = 2 * of_squares
-        return _affine(x, mean, slope, torch.addcmul(of_sum, slope, mean))
+        return _affine(x, mean, slope, torch.addcmul(of_sum, slope, mean.to(grad.device)))
 
 
 def _is_per_sample(seat: Seat, x: Tensor) -> bool:
@@ -90,19 +95,20 @@ def batch_norm(
         raise ValueError(f"{place} expected more than 1 value per channel when training")
     if count == 0:
         return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
-    total = reduce(torch.add, [sums.to(input.device) for _, sums in offers])
+    home = float64_home(input.device)
+    total = reduce(torch.add, [sums.to(home) for _, sums in offers])
     mean, square = (total / count).unbind()
     variance = torch.addcmul(square, mean, mean, value=-1).clamp(min=0)
     centre = mean.detach().to(torch.promote_types(input.dtype, torch.float32))
     if running_mean is not None and running_var is not None:
         # Through .data, as torch's kernel moves no version: an earlier graph may have saved them.
         unbiased = variance.detach() * (count / (count - 1))
-        running_mean.data.lerp_(centre.to(running_mean.dtype), momentum)
-        running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
+        running_mean.data.lerp_(centre.to(running_mean.dtype).to(input.device), momentum)
+        running_var.data.lerp_(unbiased.to(running_var.dtype).to(input.device), momentum)
     scale = torch.rsqrt(variance + eps)
     if weight is not None:
-        scale = scale * weight
+        scale = scale * weight.to(home)
     # The mean's gradient goes through an offset that is zero but for rounding.
     offset = centre - mean
-    shift = offset * scale if bias is None else torch.addcmul(bias, offset, scale)
-    return _affine(input, centre, scale, shift)
+    shift = offset * scale if bias is None else torch.addcmul(bias.to(home), offset, scale)
+    return _affine(input, centre.to(input.device), scale, shift)

@@ -1,9 +1,15 @@
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import qatsync
+from qatsync._torch_private import DispatchMode
+from qatsync._trees import tensors_in
+from qatsync.data_parallel.batch_norm import batch_norm
+from qatsync.data_parallel.meeting import Meeting
+from qatsync.data_parallel.seat import Seat
 from tests.parallel.data_parallel.helpers import (
     Net,
     as_unwrapped,
@@ -132,3 +138,23 @@ def test_without_sync_each_chunk_has_its_own_statistics(devices):
     close(output[:4], reference(x[:4]))
     close(wrapper.module.running_mean, reference.running_mean)
     close(output[4:], reference(x[4:]))
+
+
+class NoFloat64OnMps(DispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for each in tensors_in(result):
+            assert (each.device.type, each.dtype) != ("mps", torch.float64), func
+        return result
+
+
+def test_apples_gpus_are_not_asked_for_float64():
+    """On fake tensors, which have a device and a type but no values."""
+    seat = Seat(Meeting([torch.device("cpu")]), 0, 4, False, lambda _: "norm.weight", print)
+    seat.exchange = lambda place, offer: [offer()]
+    with FakeTensorMode(), NoFloat64OnMps():
+        x, *state = (
+            torch.empty(s, dtype=torch.float32, device="mps") for s in [(4, 3), 3, 3, 3, 3]
+        )
+        output = batch_norm(seat, x, *state, training=True)
+    assert (output.device.type, output.dtype) == ("mps", torch.float32)
