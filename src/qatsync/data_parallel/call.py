@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qatsync._trees import ATOMS, flatten
+from qatsync._trees import ATOMS
 from qatsync.data_parallel import inputs
 from qatsync.data_parallel.split import Layout, Share, cut
-from qatsync.data_parallel.structure import AUTO, children
+from qatsync.data_parallel.structure import AUTO
 
 
 class Signature:
@@ -67,7 +67,6 @@ class Call:
 
     @cached_property
     def parts(self) -> list[inputs.Part]:
-        flatten(self._named, children)  # refuses a cycle, also where in_dims says not to split
         return inputs.walk(self._named, self._in_dims)
 
     @cached_property

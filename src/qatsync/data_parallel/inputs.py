@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from qatsync._trees import ATOMS, Path, is_array, label
+from qatsync._trees import ATOMS, Path, cycle_error, is_array, label
 from qatsync.data_parallel import structure
 from qatsync.data_parallel.split import SAMPLES
 from qatsync.data_parallel.structure import AUTO
@@ -26,22 +26,23 @@ class Reading(NamedTuple):
     given: set[Path]  # the parts that in_dims speaks of
 
 
-def walk(node: Any, spec: Any, path: Path = (), found: list[Part] | None = None) -> list[Part]:
+def walk(node: Any, spec: Any, path: Path = (), above: tuple[int, ...] = ()) -> list[Part]:
     """Every structure and leaf that may be split, each before its own parts."""
-    found = [] if found is None else found
+    if spec is None or spec == SAMPLES:
+        structure.leaves({label(path): node})  # to refuse a cycle, since this walk goes no further
     if spec is None:
-        return found
+        return []
     parts = structure.children(node)
     if parts is None and isinstance(spec, (dict, list, tuple)) and node is not None:
         raise ValueError(f"in_dims has parts for {label(path)}, a {type(node).__name__}")
-    if path:
-        found.append(Part(path, node, spec))
+    found = [Part(path, node, spec)] if path else []
     if parts and spec != SAMPLES:
-        for (key, part), own in zip(
-            parts.items(), structure.part_specs(spec, parts, path), strict=True
-        ):
+        if id(node) in above:
+            raise cycle_error(node, path)
+        specs, above = structure.part_specs(spec, parts, path), (*above, id(node))
+        for (key, part), own in zip(parts.items(), specs, strict=True):
             if type(part) not in ATOMS:
-                walk(part, own, (*path, key), found)
+                found += walk(part, own, (*path, key), above)
     return found
 
 

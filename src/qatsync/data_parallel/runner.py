@@ -19,6 +19,7 @@ from qatsync.data_parallel.gather import Gather, GatherOutput
 from qatsync.data_parallel.layouts import Layouts
 from qatsync.data_parallel.meeting import Meeting
 from qatsync.data_parallel.replicas import Replicas
+from qatsync.data_parallel.row_check import RowCheck
 from qatsync.data_parallel.seat import Seat
 from qatsync.data_parallel.shared import Arguments, SharedObjects
 from qatsync.data_parallel.split import Layout, shares
@@ -67,6 +68,7 @@ class Runner:
         self.replicas = Replicas(devices, merge)
         self.threads = Threads()
         self.layouts = Layouts(self.warn)
+        self.row_check = RowCheck(self.warn, len(devices), out_dims is not None)
         self.axes = Axes(dim, self.warn)
         self.folded = Folded(self.warn)
         self.per_sample: dict[str, int] = {}  # attributes that were joined, and along which axis
@@ -104,6 +106,8 @@ class Runner:
             if not readings:
                 self.warn("no batch", "found no batch in the arguments, so nothing is split.")
             layout = self.layouts.choose(readings, call.context, trial.works)
+            if layout and layout.rows > 1 and not self.row_check.allows(call, layout, trial):
+                layout = None
             self._last = outline, call.context, layout
         _, call.context, layout = self._last
         return layout if layout is not None and layout.rows > 1 else None

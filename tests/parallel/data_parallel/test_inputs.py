@@ -41,7 +41,7 @@ def test_a_mask_goes_whole(devices, rows):
 def test_an_error_says_how_the_arguments_were_split():
     model, (x, mask) = Net(lambda self, x, mask: x @ mask), torch.randn(2, 6, 6)
     with pytest.raises(RuntimeError, match=r"split .* along axis 0; in_dims overrides that"):
-        qatsync.DataParallel(model, ["cpu", "cpu"])(x, mask)
+        qatsync.DataParallel(model, ["cpu", "cpu"], in_dims=(0, 0))(x, mask)
     as_unwrapped(*pair(model, ["cpu", "cpu"], in_dims=(0, None)), x, mask)
 
 
