@@ -9,8 +9,12 @@ from torch import nn
 
 import qatsync
 from qatsync import Activations, Recipe, Weights
+from qatsync.algorithms.overrides import as_code
 from qatsync.cli import main
 from tests.models import KINDS, Residual, logits, relative_error
+from tests.report.models import BoxHead, mixed_head, peaked_logits, trained_digits
+
+pytestmark = pytest.mark.filterwarnings("ignore:qatsync.*To mend it")
 
 
 def calibrated(model, example, recipe="int8", **options):
@@ -40,6 +44,61 @@ def test_the_worst_site_comes_first_and_the_proposal_mends_it():
     mended = qatsync.report(calibrated(model, x, report.propose(1)), [x])
     assert by_label(mended)["3:relu.out"].bits == 16
     assert mended.output_error < report.output_error / 4
+
+
+class TwoOutputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = mixed_head()
+
+    def forward(self, x):
+        y = self.head(x)
+        return {"pixels": y[:, 0], "score": y[:, 1]}
+
+
+@pytest.mark.parametrize(
+    ("build", "where"),
+    [(mixed_head, "channel 1 on axis 1 of the output"), (TwoOutputs, "the output 'score'")],
+)
+def test_a_small_output_is_judged_on_its_own_scale(build, where):
+    x, model = torch.randn(8, 3, 16, 16), build()
+    report = qatsync.report(calibrated(copy.deepcopy(model), x), [x])
+    assert report.output_error == pytest.approx(1)  # the logit has become 0
+    assert report.rows[0].name.endswith("2:conv.out")
+    assert report.to_dict()["worst_output"] == where
+    assert where in str(report)
+    assert qatsync.report(calibrated(model, x, report.propose()), [x]).output_error < 0.05
+
+
+def test_nothing_is_proposed_for_a_healthy_model(tmp_path):
+    model, x = trained_digits()
+    report = qatsync.report(calibrated(model, x), [x])
+    assert 0 < report.output_error < 0.05
+    assert report.propose() == Recipe()
+    assert report.to_dict()["overrides"] == {}
+    assert report.propose(2).overrides
+    report.save(tmp_path / "r.html")
+    for text in str(report), (tmp_path / "r.html").read_text():
+        assert "No row does enough harm" in text
+
+
+def test_fixed_arithmetic_is_proposed_for_float():
+    x = peaked_logits()
+    assert qatsync.report(calibrated(BoxHead(), x), [x]).propose().overrides == {"dfl": None}
+
+
+def test_fp8_rounding_is_no_clipping_and_can_be_lifted():
+    x, model = torch.randn(64, 16), with_outlier()
+    fp8 = Recipe(Weights(format="fp8_e4m3"), Activations(format="fp8_e4m3"))
+    report = qatsync.report(calibrated(model, x, fp8, target="tensorrt"), [x])
+    assert [row.clipped for row in report.rows] == [0] * len(report.rows)
+    assert report.propose(len(report.rows)).overrides
+
+
+def test_an_embedding_table_is_lifted_in_its_own_format():
+    ids, model = torch.randint(50, (8, 6)), nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 4))
+    report = qatsync.report(calibrated(model, ids, Recipe(embeddings=Weights(2))), [ids])
+    assert report.propose().overrides == {"0": Recipe(embeddings=Weights())}
 
 
 def test_the_figures_of_one_layer():
@@ -110,8 +169,9 @@ def test_a_proposal_leaves_the_inside_of_a_lifted_block_alone():
 def test_a_proposal_says_which_layers_lose_their_integer_kernels(recipe, marked):
     x = torch.tensor([[0.0, 1, 2, 255]])  # exact at 8 bits, so only the weight is lifted
     report = qatsync.report(calibrated(nn.Sequential(nn.Linear(4, 4)), x, recipe), [x])
-    assert "0" in report.propose().overrides
-    assert ("# runs on no integer kernel" in str(report)) == marked
+    proposed = report.propose(1).overrides
+    assert "0" in proposed
+    assert ("# runs on no integer kernel" in as_code(proposed)) == marked
 
 
 class Tags(HTMLParser):
@@ -134,7 +194,7 @@ def test_files_and_odd_names(tmp_path):
     model.add_module("last", nn.Linear(16, 16))
     fresh = copy.deepcopy(model)
     report = qatsync.report(
-        calibrated(model, x, Recipe(Weights(4), overrides={"<img>": None})), [x]
+        calibrated(model, x, Recipe(Weights(3), overrides={"<img>": None})), [x]
     )
     report.save(tmp_path / "r.html")
     page = Tags((tmp_path / "r.html").read_text())

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from qatsync._trees import all_tensors, tensors_in
 from qatsync.algorithms import histogram
+from qatsync.algorithms.diagnosis import lost_accuracy
+from qatsync.algorithms.samples import first_calls
 from qatsync.backends import dispatch
 from qatsync.capture.preserve import modes_kept
 from qatsync.formats import ranges, reference
@@ -91,7 +93,8 @@ def calibrate(
     """Replace the ranges by those of the forwards that all workers run inside this block.
 
     Those run in float, in eval mode and without gradients. If the block raises, nothing changes.
-    Learned weight scales start again from those with the least squared error.
+    Learned weight scales start again from those with the least squared error. Then a few samples
+    of the first batch run again, with a warning if a range ruins the model.
 
     Args:
         method: ``"minmax"`` takes the extremes. ``"percentile"`` leaves out the rarest values at
@@ -111,7 +114,7 @@ def calibrate(
     with ExitStack() as stack:
         for root in found:
             stack.enter_context(_collecting(root, with_counts=method != "minmax"))
-        with modes_kept(model), torch.no_grad():
+        with modes_kept(model), torch.no_grad(), first_calls(model) as calls:
             model.eval()
             yield
         for root in found:
@@ -125,6 +128,9 @@ def calibrate(
         ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
         root._qatsync_pending.fill_(ranges.NOTHING)
         root._qatsync_provisional = False
+    for root, call in calls.items():
+        for note in lost_accuracy(root, call, real_data=True):
+            warnings.warn(f"qatsync: {note}", stacklevel=4)
 
 
 @contextmanager

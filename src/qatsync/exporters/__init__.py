@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from qatsync._examples import as_call
 from qatsync._imports import require
+from qatsync.algorithms.diagnosis import lost_accuracy
 
 if TYPE_CHECKING:
     from qatsync.exporters.onnx.runtime import Exported
@@ -47,7 +49,8 @@ def export(
     _require_onnx("onnx", "onnx_ir", "onnxruntime", "onnxscript")
     from qatsync.exporters.onnx.writer import write
 
-    for note in write(model, example, Path(path), input_names, output_names, dynamic_axes):
+    notes = write(model, example, Path(path), input_names, output_names, dynamic_axes)
+    for note in (*notes, *lost_accuracy(model, as_call(example))):
         warnings.warn(f"qatsync: {note}", stacklevel=2)
     return Path(path)
 

@@ -26,7 +26,9 @@ svg line { stroke: #8885; }
 """
 
 
-def html(rows: Sequence[Row], error: float, left: Mapping[str, str], overrides: str) -> str:
+def html(
+    rows: Sequence[Row], headline: str, left: Mapping[str, str], advice: str, code: str
+) -> str:
     in_order = sorted(rows, key=lambda row: row.position)
     body = "".join(_line(row.cells(), plots.values(row)) for row in rows)
     floats = f'<table class="text">{"".join(map(_line, left.items()))}</table>'
@@ -38,7 +40,7 @@ def html(rows: Sequence[Row], error: float, left: Mapping[str, str], overrides: 
 <link rel="icon" href="data:,">
 <style>{_STYLE}</style>
 <h1>Quantization report</h1>
-<p>With everything quantized, the output is <b>{error:.2%}</b> off the float model's.
+<p><b>{escape(headline)}</b>
 The charts show <b class="activation">activations</b> and <b class="weight">weights</b>
 from the input to the output. Point at a bar for its name.</p>
 <h2>Effect on the output</h2>
@@ -47,8 +49,9 @@ from the input to the output. Point at a bar for its name.</p>
 <h2>Signal-to-noise ratio</h2>
 <p>Of the tensor itself. Higher is better, and an exact one has no bar.</p>
 {plots.bars(in_order, [row.snr_db for row in in_order], " dB")}
-<h2>Overrides that lift the worst rows</h2>
-<pre>{escape(overrides)}</pre>
+<h2>Overrides</h2>
+<p>{escape(advice)}</p>
+{f"<pre>{escape(code)}</pre>" if code else ""}
 <h2>Worst first</h2>
 <p>Histograms have a logarithmic height, and the range is shaded.</p>
 <div class="wide"><table>

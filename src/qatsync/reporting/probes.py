@@ -1,4 +1,4 @@
-"""Quantizers that run a prepared model in float, but for what is being looked at."""
+"""What rounding would do to each tensor of the float model."""
 
 import math
 
@@ -6,55 +6,11 @@ import torch
 from torch import Tensor
 
 from qatsync.algorithms import histogram
+from qatsync.algorithms.trials import Only
 from qatsync.formats import reference
-from qatsync.formats.reference import Clamp, Norm
-from qatsync.ops.base import LayerCall
+from qatsync.formats.numbers import NumberFormat
 from qatsync.ops.sites import ActivationSite, WeightSite
-from qatsync.runtime.quantizer import Context, Quantizer, stored_scales
-
-
-class Only(Quantizer):
-    """Quantizes one site or weight, or none. Ops are split and folded as when all are."""
-
-    def __init__(self, name: str | None) -> None:
-        self.name = name
-
-    def activation(
-        self,
-        context: Context,
-        site: ActivationSite,
-        x: Tensor,
-        clamp: Clamp | None = None,
-        in_place: bool = False,
-    ) -> Tensor:
-        if site.name == self.name:
-            return super().activation(context, site, x, clamp, in_place)
-        x = reference.clamped(x, clamp, in_place)
-        self.see(context, site, x)
-        return x
-
-    def weight(
-        self,
-        context: Context,
-        site: WeightSite,
-        weight: Tensor,
-        bias: Tensor | None,
-        norm: Norm | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        if site.name == self.name:
-            return super().weight(context, site, weight, bias, norm)
-        self.see_weight(context, site, weight)
-        return reference.folded(weight, bias, norm)
-
-    def bias(self, context: Context, call: LayerCall, bias: Tensor, norm: Norm | None) -> Tensor:
-        is_chosen = call.plan.weight is not None and call.plan.weight.name == self.name
-        return super().bias(context, call, bias, norm) if is_chosen else bias
-
-    def see(self, context: Context, site: ActivationSite, x: Tensor) -> None:
-        pass
-
-    def see_weight(self, context: Context, site: WeightSite, weight: Tensor) -> None:
-        pass
+from qatsync.runtime.quantizer import Context, stored_scales
 
 
 class Tally:
@@ -67,11 +23,11 @@ class Tally:
         self.values = self.clipped = 0
         self.counts = torch.zeros(histogram.BINS, dtype=torch.int64)
 
-    def add(self, x: Tensor, rounded: Tensor, scale: Tensor) -> None:
+    def add(self, x: Tensor, rounded: Tensor, scale: Tensor, number: NumberFormat) -> None:
         finite = x.isfinite()
         error = torch.where(finite, rounded - x, 0.0)
-        # Rounding alone moves a value by half a step at most.
-        self.clipped += int((error.abs() > 0.501 * scale).sum())
+        unclipped = number.round(x / scale) * scale
+        self.clipped += int((finite & ((unclipped - rounded).abs() > scale.abs() / 2)).sum())
         self.noise += error.norm().item() ** 2
         if len(x := x[finite]):
             self.low, self.high = min(self.low, x.min().item()), max(self.high, x.max().item())
@@ -84,23 +40,21 @@ class Survey(Only):
     """Tallies what rounding would do to each float tensor."""
 
     def __init__(self) -> None:
-        super().__init__(None)
+        super().__init__()
         self.tallies: dict[str, Tally] = {}
 
     def see(self, context: Context, site: ActivationSite, x: Tensor) -> None:
         if x.numel() == 0:
             return
-        grid, x = site.format, reference.widened(x)
-        stored = None if grid.dynamic_dims else context.root.qatsync_ranges[site.row].to(x.device)
+        fmt, x = site.format, reference.widened(x)
+        stored = None if fmt.dynamic_dims else context.root.qatsync_ranges[site.row].to(x.device)
         if site.name not in self.tallies:
             span = None if stored is None else (stored[0].item(), stored[1].item())
-            bits = grid.number.bits
+            bits = fmt.number.bits
             self.tallies[site.name] = Tally("activation", bits, span)
-        steps = reference.steps_over(
-            reference.own_spans(x, grid) if stored is None else stored, grid
-        )
+        steps = reference.steps_over(reference.own_spans(x, fmt) if stored is None else stored, fmt)
         self.tallies[site.name].add(
-            x, reference.round_to(x, steps, grid.number, None, None), steps[0]
+            x, reference.round_to(x, steps, fmt.number, None, None), steps[0], fmt.number
         )
 
     def see_weight(self, context: Context, site: WeightSite, weight: Tensor) -> None:
@@ -114,4 +68,6 @@ class Survey(Only):
             site.name, Tally("weight", site.format.number.bits, (-top, top))
         )
         tally.span = min(tally.span or (0, 0), (-top, top))  # a recurrent layer has several weights
-        tally.add(reference.widened(weight).reshape(codes.shape), codes * scale, scale.abs())
+        tally.add(
+            reference.widened(weight).reshape(codes.shape), codes * scale, scale, site.format.number
+        )

@@ -16,7 +16,7 @@ class Row:
         seen: The extremes of its values in the float model.
         snr_db: The power of those values over that of their error. Infinite without any error.
         clipped: The share of them that lie beyond the range.
-        effect: The error of the model's output, over its norm, when only this is quantized.
+        effect: The error of the worst output, over its norm, when only this is quantized.
         histogram: Counts in equal bins from one end of ``seen`` to the other.
     """
 
