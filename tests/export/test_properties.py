@@ -17,6 +17,8 @@ from qatsync.targets import TARGETS
 from tests import models
 from tests.export.helpers import Net, assert_lockstep, calibrated, with_live_statistics
 
+ONNX_TARGETS = [name for name, target in TARGETS.items() if target.exporter == "onnx"]
+
 
 def _round_trip(x, scale, zero_point, **attributes):
     """QuantizeLinear and then DequantizeLinear, on ONNX Runtime."""
@@ -56,7 +58,7 @@ def test_activations_round_exactly_as_quantize_linear(target, bits):
 def test_weights_round_exactly_as_quantize_linear(per):
     rng = random.Random(0)
     for _ in range(40):
-        axis, target = rng.randrange(2), rng.choice(list(TARGETS.values()))
+        axis, target = rng.randrange(2), TARGETS[rng.choice(ONNX_TARGETS)]
         weight = torch.randn(32, 48) * 10 ** rng.uniform(-8, 4)
         grid = target.weight_format(Weights(rng.randint(2, 8), per, 16), axis, weight.shape)
         scale = reference.quantize_weight(weight, grid)[1].squeeze()
@@ -118,7 +120,7 @@ def test_random_networks(seed, ship, path):
     model = nn.Sequential(_conv(rng, 3), *(_block(rng) for _ in range(5)), _conv(rng), *head)
     x = torch.randn(4, 3, 8, 8)
     recipe = rng.choice(["int8", "int8", "int8", "w4a8", "w4a4", "int4-weight-only"])
-    target = rng.choice(["onnxruntime", *TARGETS])
+    target = rng.choice(["onnxruntime", *ONNX_TARGETS])
     calibrated(with_live_statistics(model, x), x, recipe, target=target)
     models.step(model.train(), x, lr=1e-3)
     ship(model.eval(), x[:2])

@@ -13,7 +13,7 @@ from qatsync import Activations, Recipe
 from qatsync.formats.recipe import RECIPES
 
 ALL_RECIPES = {
-    **{name: name for name in RECIPES},
+    **{name: name for name in RECIPES if "fp4" not in name},
     "dynamic": Recipe(activations=Activations(dynamic=True)),
 }
 

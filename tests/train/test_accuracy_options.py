@@ -35,7 +35,7 @@ def squares(data, root):
     return root
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "int8"])
+@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"int8", "w4a16", "nvfp4", "mxfp4"}))
 def test_every_recipe_trains_resumes_and_exports(finished, data, tmp_path, recipe):
     flags = f"--weights {finished}/float.pth --recipe {recipe} --lr 0.01 --distill 0.5"
     flags += " --num-observer-update-epochs 2"

@@ -1,8 +1,11 @@
-"""Writing a prepared model as ONNX, and running the file. ONNX itself is imported on first use."""
+"""Writing a prepared model for its target, and running the file. Exporters load on first use."""
 
+import functools
+import importlib
+import inspect
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +14,20 @@ from torch import nn
 from qatsync._examples import as_call
 from qatsync._imports import require
 from qatsync.algorithms.diagnosis import lost_accuracy
+from qatsync.runtime.state import is_root
 
 if TYPE_CHECKING:
     from qatsync.exporters.onnx.runtime import Exported
 
 DynamicAxes = Mapping[str, Sequence[int] | Mapping[int, str]]
+
+# For each ``Target.exporter``: its module, the suffix of its files, its packages and their extra.
+# The module has ``write(model, example, path, **options)``, which returns warnings.
+_EXPORTERS = {
+    "onnx": ("onnx.writer", ".onnx", ("onnx", "onnx_ir", "onnxruntime", "onnxscript"), "export"),
+    "compressed_tensors": ("compressed_tensors", "", ("safetensors", "transformers"), "language"),
+    "gguf": ("gguf.writer", ".gguf", ("gguf",), "language"),
+}
 
 
 def export(
@@ -26,12 +38,14 @@ def export(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes | None = None,
+    tokenizer: Any = None,
 ) -> Path:
-    """Write ``model``, as it computes in eval mode, to an ONNX file with Q/DQ nodes.
+    """Write ``model``, as it computes in eval mode, in the format of its target.
 
-    The file is run on the example, with a warning if it disagrees with the model. The model is not
-    changed, and neither is ``path`` if this raises. Inside ``qatsync.disabled(model)`` this writes
-    the float model.
+    That is a compressed-tensors folder for ``"vllm"``, GGUF for ``"llama.cpp"``, and otherwise ONNX
+    with Q/DQ nodes, which is run on the example, with a warning if it disagrees with the model.
+    The model is not changed, and neither is ``path`` if this raises. Inside
+    ``qatsync.disabled(model)`` this writes the float model.
 
     Args:
         example: A tuple of arguments, a dict of keyword arguments, or else the one argument. Its
@@ -41,18 +55,48 @@ def export(
         dynamic_axes: The axes that may vary, by input name: ``{"x": [0]}`` or
             ``{"x": {0: "batch"}}``. By default, all that the model allows, except that an
             image (a float tensor with four axes or more) varies only in its first.
+        tokenizer: For ``"vllm"`` and ``"llama.cpp"``, which take none of the three above.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"export takes (model, example, path), and this path is a {type(path).__name__}"
         )
-    _require_onnx("onnx", "onnx_ir", "onnxruntime", "onnxscript")
-    from qatsync.exporters.onnx.writer import write
-
-    notes = write(model, example, Path(path), input_names, output_names, dynamic_axes)
+    write = _writer(
+        model,
+        Path(path),
+        input_names=input_names,
+        output_names=output_names,
+        dynamic_axes=dynamic_axes,
+        tokenizer=tokenizer,
+    )
+    notes = write(model, example, Path(path))
     for note in (*notes, *lost_accuracy(model, as_call(example))):
         warnings.warn(f"qatsync: {note}", stacklevel=2)
     return Path(path)
+
+
+def _writer(model: nn.Module, path: Path, **options: Any) -> Callable[..., Sequence[str]]:
+    """The exporter of the model's target, with those of the options that it takes."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    targets = {t.exporter: t.name for t in (m._qatsync.plan.target for m in modules if is_root(m))}
+    if len(targets) > 1:
+        raise ValueError(f"parts of this model are for {' and '.join(targets.values())}")
+    name, target = next(iter(targets.items()), ("onnx", "onnxruntime"))
+    module, suffix, packages, extra = _EXPORTERS[name]
+    if path.suffix not in ("", suffix) and any(path.suffix == e[1] for e in _EXPORTERS.values()):
+        raise ValueError(
+            f"this model is prepared for the target {target!r}, which writes {suffix or 'a folder'}"
+            f", not {path.suffix}. The target is an argument of qatsync.prepare."
+        )
+    if extra == "export":
+        _require_onnx(*packages)
+    for package in packages:
+        require(package, extra)
+    write = importlib.import_module(f"{__name__}.{module}").write
+    taken = inspect.signature(write).parameters
+    if unused := [key for key, value in options.items() if value is not None and key not in taken]:
+        raise TypeError(f"export takes no {unused[0]} for the target {target!r}")
+    return functools.partial(write, **{k: value for k, value in options.items() if k in taken})
 
 
 def load(path: str | os.PathLike[str], *, providers: Sequence[Any] | None = None) -> "Exported":

@@ -4,8 +4,9 @@ import ctypes
 import gc
 import os
 import platform
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,6 +31,38 @@ def draft_of(path: Path) -> Iterator[Path]:
             os.replace(data_of(draft), data_of(path))
         _flush(draft)
         os.replace(draft, path)
+
+
+@contextmanager
+def draft_of_folder(path: Path, outdated: Sequence[str]) -> Iterator[Path]:
+    """The same for a folder. Its files stay, unless the draft has them or they match a glob."""
+    path = path.resolve()
+    if path.is_file():
+        raise NotADirectoryError(f"{path} is a file, and this target writes a folder")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    if path == Path.cwd() or os.path.ismount(path):
+        raise ValueError(f"{path} cannot be replaced whole; name a new folder inside it")
+    with tempfile.TemporaryDirectory(prefix=".qatsync-", dir=path.parent) as folder:
+        draft, earlier = Path(folder, "draft"), Path(folder, "earlier")
+        draft.mkdir()
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            _flush(file)
+        if path.exists():
+            skipped = shutil.ignore_patterns(*outdated, *os.listdir(draft))
+
+            def at_the_top(inside: str, names: list[str]) -> set[str]:
+                return skipped(inside, names) if Path(inside) == path else set()
+
+            shutil.copytree(path, draft, symlinks=True, ignore=at_the_top, dirs_exist_ok=True)
+        try:
+            if path.exists():
+                path.rename(earlier)
+            draft.rename(path)
+        finally:
+            if earlier.exists() and not path.exists():
+                earlier.rename(path)
 
 
 def data_of(path: Path) -> Path:

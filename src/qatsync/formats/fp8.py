@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from qatsync.formats.numbers import NumberFormat
+from qatsync.formats.numbers import NumberFormat, round_mantissa
 
 _MANTISSA_BITS = 3
 _SMALLEST_NORMAL = 2.0**-6
@@ -37,8 +37,4 @@ class Float8E4M3(NumberFormat):
         return torch.float8_e4m3fn
 
     def round(self, x: Tensor) -> Tensor:
-        # Arithmetic, since a cast to float8 hides what it clamps, and many devices have none.
-        # Where log2 errs, next to a power of two, either spacing rounds to that power.
-        exponent = x.abs().clamp(_SMALLEST_NORMAL, _LARGEST).log2().floor()
-        spacing = torch.exp2(exponent - _MANTISSA_BITS)
-        return torch.round(x / spacing) * spacing
+        return round_mantissa(x, _MANTISSA_BITS, _SMALLEST_NORMAL, _LARGEST)

@@ -48,3 +48,13 @@ class NumberFormat(ABC):
     def for_weights(self) -> Self:
         """The codes that a weight uses."""
         return self
+
+
+def round_mantissa(x: Tensor, bits: int, smallest_normal: float, largest: float) -> Tensor:
+    """The nearest values of a small float type, with ties to even. It does not clamp."""
+    # Arithmetic, since a cast hides what it clamps, many devices have none to float8, and
+    # torch.compile drops a cast to half precision and back.
+    # Where log2 errs, next to a power of two, either spacing rounds to that power.
+    exponent = x.abs().clamp(smallest_normal, largest).log2().floor()
+    spacing = torch.exp2(exponent - bits)
+    return torch.round(x / spacing) * spacing

@@ -98,6 +98,11 @@ RECIPES = {
     # Not learned: in groups there is little to gain by clipping, and a language model loses by it.
     "int4-weight-only": Recipe(Weights(4, "group"), None),
     "fp8": Recipe(Weights(format="fp8_e4m3"), Activations(format="fp8_e4m3")),
+    # For language models. A target may settle these, and "fp8", otherwise: see Target.recipe.
+    "w4a16": Recipe(Weights(4, "group"), None),
+    "w8a8": Recipe(Weights(), Activations(dynamic=True)),
+    "nvfp4": Recipe(Weights(4, "group", 16, format="nvfp4"), None),
+    "mxfp4": Recipe(Weights(4, "group", 32, format="mxfp4"), None),
 }
 
 

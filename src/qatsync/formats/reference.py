@@ -45,7 +45,7 @@ def scale_and_zero_point(span: Tensor, fmt: ActivationFormat) -> tuple[Tensor, T
     """
     low, high = span[..., 0].clamp(max=0), span[..., 1].clamp(min=0)
     width = torch.maximum(-low, high) if fmt.symmetric else high - low
-    scale = divide(width, fmt.number.qmax)
+    scale = divide(width, fmt.reach)
     usable = (scale >= SMALLEST_SCALE) & (scale < math.inf)
     scale = torch.where(usable, scale, 1.0)
     zero_point = torch.zeros_like(scale) if fmt.symmetric else torch.round(-low / scale)
@@ -151,7 +151,12 @@ def fake_quantize(
     clamp: Clamp | None = None,
 ) -> Tensor:
     """Clamp, and round to the grid over ``span``. The gradient passes where neither cut."""
-    return round_to(x, steps_over(span, fmt), fmt.number, log_scale_delta, clamp)
+    steps = steps_over(span, fmt)
+    if fmt.reach <= fmt.number.qmax:
+        return round_to(x, steps, fmt.number, log_scale_delta, clamp)
+    # The range's own end is then cut by half a step, and must keep its gradient.
+    rounded = round_to(x.detach(), steps, fmt.number, None, clamp)
+    return rounded + (x - x.detach())
 
 
 def steps_over(span: Tensor, fmt: ActivationFormat) -> list[Tensor]:
@@ -210,10 +215,11 @@ def quantize_weight(
     else:
         shape = [1 if axis in shared else size for axis, size in enumerate(grouped.shape)]
         scale = pinned.to(grouped).view(shape)
-        scale = scale if ratio is None else scale * ratio
+        scale = fmt.representable(scale if ratio is None else scale * ratio)
     number = fmt.number
     codes = number.round(grouped / scale)
-    return codes if stored is None else codes.clamp(number.qmin, number.qmax), scale
+    fits = stored is None and not fmt.saturates
+    return codes if fits else codes.clamp(number.qmin, number.qmax), scale
 
 
 def fake_quantize_weight(

@@ -1,7 +1,7 @@
 """A number format with its scaling: what a target makes of a recipe's formats."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,11 @@ class ActivationFormat:
         return self.number.qmin < 0
 
     @property
+    def reach(self) -> float:
+        """How many steps the range spans; if it is symmetric, on each side of zero."""
+        return self.number.qmax
+
+    @property
     def is_static_int8(self) -> bool:
         """Whether this is what the integer kernels of a runtime take."""
         return isinstance(self.number, Integer) and self.number.bits == 8 and not self.dynamic_dims
@@ -42,6 +47,8 @@ class WeightFormat:
     axis: int | None  # of the output channels; None for one scale in all
     group_size: int | None = None
     learned: bool = False
+
+    saturates: ClassVar[bool] = False  # whether its own scales can leave a weight beyond the ends
 
     @property
     def full_range(self) -> bool:
@@ -85,6 +92,10 @@ class WeightFormat:
         size = torch.maximum(divide(far, -number.qmin), divide(near, number.qmax))
         size = (size if ratio is None else size * ratio).clamp(min=SMALLEST_SCALE)
         return torch.where(up > down, -size, size)
+
+    def representable(self, scales: Tensor) -> Tensor:
+        """The nearest scales that its file can hold."""
+        return scales
 
 
 class StoredScales(NamedTuple):

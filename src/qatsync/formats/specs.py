@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from qatsync.formats.fp4 import Float4E2M1
 from qatsync.formats.fp8 import Float8E4M3
 from qatsync.formats.integer import Integer
 from qatsync.formats.numbers import NumberFormat
 
-NUMBER_FORMATS: dict[str, type[NumberFormat]] = {"int": Integer, "fp8_e4m3": Float8E4M3}
+NUMBER_FORMATS: dict[str, type[NumberFormat]] = {
+    "int": Integer,
+    "fp8_e4m3": Float8E4M3,
+    "nvfp4": Float4E2M1,
+    "mxfp4": Float4E2M1,
+}
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,8 @@ class Weights:
     optimizer trains, and the largest weights are.
 
     Args:
-        format: ``"int"`` or ``"fp8_e4m3"``.
+        format: ``"int"`` or ``"fp8_e4m3"``; for the target ``"vllm"`` also ``"nvfp4"``, in groups
+            of 16, or ``"mxfp4"``, in groups of 32.
     """
 
     bits: int = 8
@@ -60,6 +67,8 @@ class Activations:
             raise ValueError(f"activations take 4, 8 or 16 bits, not {self.bits!r}")
         if self.dynamic and self.learned:
             raise ValueError("dynamic activations keep no range, so there is none to be learned")
+        if NUMBER_FORMATS.get(self.format) is Float4E2M1:
+            raise ValueError(f"{self.format} is a format of weights only")
         number_format(self, signed=True)
 
 

@@ -41,7 +41,7 @@ def make_plan(graph: Graph, recipe: Recipe, target: Target, pinned: Collection[s
         weights=tuple(dict.fromkeys(placement.weights.values())),
         clips=tuple(placement.clips.values()),
         pinned=tuple(placement.pinned.values()),
-        layers=list_layers(graph, placement.ops),
+        layers=list_layers(graph, placement.ops, placement.float_reasons),
         recipes={module_of(key.path): own for key, own in placement.recipes.items()},
         causes=placement.causes(),
     )
@@ -53,9 +53,12 @@ class _Placement:
     ) -> None:
         self.target, self.names, self._checkpointing = target, _op_names(graph), graph.checkpointing
         self.recipes: dict[Key, Recipe | None] = {}
-        for key, node in graph.nodes.items():
-            own = recipe_for(recipe, module_of(key.path), key in graph.ends)
-            if node.op.is_asked_for(own):
+        self.float_reasons: dict[Key, str] = {}
+        asked = {k: recipe_for(recipe, module_of(k.path), k in graph.ends) for k in graph.nodes}
+        for key, own in target.settle(graph, recipe, asked).items():
+            if isinstance(own, str):
+                self.float_reasons[key], own = own, None
+            if graph.nodes[key].op.is_asked_for(own):
                 self.recipes[key] = own
         self.nodes = {key: graph.nodes[key] for key in self.recipes}
         self.clips: dict[str, Stretch] = {}

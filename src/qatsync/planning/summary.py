@@ -38,7 +38,10 @@ class Summary:
         return "\n".join(lines)
 
 
-def list_layers(graph: Graph, ops: Mapping[Key, OpPlan]) -> tuple[Layer, ...]:
+def list_layers(
+    graph: Graph, ops: Mapping[Key, OpPlan], reasons: Mapping[Key, str]
+) -> tuple[Layer, ...]:
+    """``reasons`` are the target's, for the layers that it keeps in float."""
     layers: list[Layer] = []
     listed: set[str] = set()
     for key, op in ops.items():
@@ -46,9 +49,8 @@ def list_layers(graph: Graph, ops: Mapping[Key, OpPlan]) -> tuple[Layer, ...]:
         if op.weight is not None:
             layers.append(Layer(op.name, node.macs))
         elif node.op.is_layer or node.why_float:
-            layers.append(
-                Layer(op.name, node.macs, node.why_float or "the recipe keeps it in float")
-            )
+            reason = node.why_float or reasons.get(key, "the recipe keeps it in float")
+            layers.append(Layer(op.name, node.macs, reason))
         listed.update(*(source.parameters for source in node.weights))
     evaluated = {module_of(path) for path in graph.eval_calls}
     for name in graph.matrices:

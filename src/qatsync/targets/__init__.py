@@ -1,9 +1,13 @@
 """The runtimes that a model can be trained for, one file each."""
 
-from qatsync.targets import onnxruntime, tensorrt
+from qatsync.targets import llama_cpp, onnxruntime, tensorrt, vllm
 from qatsync.targets.base import Target
 
-TARGETS = {target.name: target for module in (onnxruntime, tensorrt) for target in module.TARGETS}
+_MODULES = onnxruntime, tensorrt, vllm, llama_cpp
+
+TARGETS: dict[str, Target] = {
+    target.name: target for module in _MODULES for target in module.TARGETS
+}
 
 
 def get_target(name: str) -> Target:

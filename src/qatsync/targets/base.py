@@ -1,8 +1,14 @@
 """What a runtime decides: the exact formats, where sites go, and how biases are rounded."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
+from torch import nn
+
+from qatsync.capture.graph import Graph, Key
+from qatsync.formats.fp4 import Float4E2M1
+from qatsync.formats.recipe import Recipe, get_recipe
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
 from qatsync.formats.specs import Activations, Weights, number_format
 from qatsync.ops.base import Op
@@ -17,6 +23,21 @@ class Target:
     name: str
 
     signed_activations: ClassVar[bool] = True
+    exporter: ClassVar[str] = "onnx"  # the module of ``exporters`` that writes its files
+
+    def for_model(self, model: nn.Module) -> Self:
+        """With what it needs to know of this model, or a ``ValueError`` if it cannot run it."""
+        return self
+
+    def recipe(self, given: Recipe | str) -> Recipe:
+        """A name stands for the nearest formats that the runtime has."""
+        return get_recipe(given)
+
+    def settle(
+        self, graph: Graph, recipe: Recipe, asked: Mapping[Key, Recipe | None]
+    ) -> dict[Key, Recipe | str | None]:
+        """The recipe of each op, or the reason why it stays in float. It may refuse, too."""
+        return dict(asked)
 
     def activation_format(self, spec: Activations, sample_dims: int) -> ActivationFormat:
         """``sample_dims`` is how many last axes one token or sample has."""
@@ -25,6 +46,8 @@ class Target:
 
     def weight_format(self, spec: Weights, axis: int, shape: tuple[int, ...]) -> WeightFormat:
         number = number_format(spec, signed=True).for_weights()
+        if isinstance(number, Float4E2M1):
+            raise ValueError(f"the target {self.name!r} has no {spec.format}; 'vllm' has")
         if spec.per == "tensor":
             return WeightFormat(number, None, None, spec.learned)
         fits = spec.per == "group" and len(shape) == 2 and shape[1 - axis] % spec.group_size == 0

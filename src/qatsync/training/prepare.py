@@ -10,7 +10,7 @@ from torch import nn
 from qatsync.capture.survey import add_unreached_layers, capture
 from qatsync.data_parallel.wrappers import unwrap
 from qatsync.distributed.workers import Workers
-from qatsync.formats.recipe import Recipe, check_overrides, get_recipe
+from qatsync.formats.recipe import Recipe, check_overrides
 from qatsync.interception.forwards import can_wrap
 from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
@@ -49,15 +49,17 @@ def prepare(
     Args:
         example: A tuple of arguments, a dict of keyword arguments, or else the one argument.
         recipe: A ``Recipe``, or the name of one.
-        target: The runtime: ``"onnxruntime"``, ``"onnxruntime-vnni"`` or ``"tensorrt"``.
+        target: The runtime: ``"onnxruntime"``, ``"onnxruntime-vnni"`` or ``"tensorrt"``; for a
+            Hugging Face language model also ``"vllm"`` or ``"llama.cpp"``.
         more_examples: Inputs that take other branches of the model.
         process_group: The workers that train this model, all of which must call this. By default
             all processes, once ``torch.distributed`` is initialised.
         alone: This process trains the model by itself, whatever others there are.
     """
-    chosen, runtime = get_recipe(recipe), get_target(target)
     root = unwrap(model)
     check_model(root, more_examples)
+    runtime = get_target(target).for_model(root)
+    chosen = runtime.recipe(recipe)
     if alone and process_group is not None:
         raise ValueError("pass process_group or alone=True, not both")
     workers = Workers(process_group, alone)

@@ -36,7 +36,9 @@ def refresh(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()
         check_model(root, more_examples)
         agreement.check_same_model(root, old.recipe, old.target, state.workers)
         examples = [example, *more_examples]
-        plan = capture_and_plan(root, examples, old.recipe, old.target, state.workers)
+        plan = capture_and_plan(
+            root, examples, old.recipe, old.target.for_model(root), state.workers
+        )
     pinned = _still_pinned(old, plan, replaced)
     if pinned:
         plan = make_plan(plan.graph, plan.recipe, plan.target, pinned)

@@ -1,0 +1,227 @@
+"""A Hugging Face folder in the compressed-tensors format, which vLLM and transformers load."""
+
+import copy
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.core_model_loading import revert_weight_conversion
+
+from qatsync.capture.graph import module_of
+from qatsync.exporters.named_tensors import (
+    check_tokenizer,
+    language_model,
+    layout_of,
+    named_tensors,
+)
+from qatsync.exporters.saving import draft_of_folder
+from qatsync.formats.integer import Integer
+from qatsync.formats.rounded_scales import MXFP4, NVFP4
+from qatsync.formats.scaled import WeightFormat
+from qatsync.runtime.weights import QuantizedWeight
+
+SHARD_BYTES = 500_000_000  # what is held in memory at once, unless one tensor is larger
+_INDEX = "model.safetensors.index.json"
+_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+Scheme = tuple[WeightFormat, bool]  # and whether the layer's input is quantized too
+
+
+def write(model: nn.Module, example: Any, path: Path, *, tokenizer: Any = None) -> list[str]:
+    root = language_model(model)
+    if tokenizer is not None:
+        check_tokenizer(tokenizer)
+    _check_replaceable(path)
+    with draft_of_folder(path, outdated=("model*.safetensors", _INDEX)) as draft:
+        contents = _Contents(root)
+        _save_shards(contents.tensors(), draft)
+        contents.config().save_pretrained(draft)
+        if root.can_generate():
+            root.generation_config.save_pretrained(draft)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)
+    if tokenizer is None:
+        return [f"{path} has no tokenizer, which vLLM needs; pass tokenizer= to export"]
+    return []
+
+
+def _check_replaceable(path: Path) -> None:
+    """A folder with other weights may be the only copy of the float model."""
+    config = path / "config.json"
+    has_model = config.exists() or any(path.glob("*.safetensors")) or any(path.glob("*.bin"))
+    if has_model and not (config.is_file() and b'"compressed-tensors"' in config.read_bytes()):
+        raise FileExistsError(f"{path} holds a model that is no earlier export; name another")
+
+
+class _Contents:
+    """``config`` describes what ``tensors`` has yielded."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        ops = root._qatsync.plan.ops
+        self._quantized_inputs = {module_of(key.path) for key, op in ops.items() if op.inputs}
+        self._schemes: dict[Scheme, list[str]] = defaultdict(list)
+        self._in_float: list[str] = []
+        self._keys: set[str] = set()
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        tables = {name for name, m in self._root.named_modules() if isinstance(m, nn.Embedding)}
+        for key, tensor in named_tensors(self._root):
+            self._keys.add(key)
+            module = key.rpartition(".")[0]
+            if isinstance(tensor, QuantizedWeight):
+                yield from self._compressed(tensor, module in self._quantized_inputs)
+                continue
+            parts = self._as_saved(key, tensor)
+            if tensor.dim() > 1 and module not in tables:
+                self._in_float += [module, *(name.rpartition(".")[0] for name in parts)]
+            yield from parts.items()
+
+    def _as_saved(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        """Some architectures have other names on disk, or an expert's matrices apart."""
+        return revert_weight_conversion(self._root, {key: tensor})
+
+    def _compressed(self, weight: QuantizedWeight, inputs: bool) -> Iterator[tuple[str, Tensor]]:
+        fmt, scales = weight.format, self._as_saved(weight.name, weight.scales)
+        scheme = replace(fmt, learned=False), inputs
+        if (module := weight.name.rpartition(".")[0]) in layout_of(self._root).linear:
+            self._schemes[scheme].append(module)
+        for key, codes in self._as_saved(weight.name, weight.codes).items():
+            module = key.removesuffix(".weight")
+            self._schemes[scheme].append(module)
+            for name, tensor in _layer(codes, scales[key].to(weight.dtype), scheme).items():
+                yield f"{module}.{name}", tensor
+
+    def config(self) -> Any:
+        root, layout = self._root, layout_of(self._root)
+        config = copy.deepcopy(root.config)
+        # FSDP2 gives a module a subclass of its own.
+        config.architectures = [type(root).__name__.removeprefix("FSDP")]
+        config.dtype = root.dtype
+        if layout.tied and f"{layout.head}.weight" in self._keys:
+            config.tie_word_embeddings = False  # PEFT has given the head a weight of its own
+        if self._schemes:
+            config.quantization_config = self._quantization_config(layout.linear)
+        return config
+
+    def _quantization_config(self, linear: Iterable[str]) -> dict[str, Any]:
+        quantized = {name for names in self._schemes.values() for name in names}
+        groups = [
+            _group(scheme, sorted(set(names)) if len(self._schemes) > 1 else ["Linear"])
+            for scheme, names in self._schemes.items()
+        ]
+        formats = {group["format"] for group in groups}
+        return {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": sorted({*linear, *self._in_float} - quantized),
+        }
+
+
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    fmt, inputs = scheme
+    kind = "int" if isinstance(fmt.number, Integer) else "float"
+    number = {"num_bits": fmt.number.bits, "type": kind, "symmetric": True}
+    strategy = "group" if fmt.group_size else "channel"
+    weights = number | {"strategy": strategy, "group_size": fmt.group_size, "dynamic": False}
+    if isinstance(fmt, NVFP4):
+        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    elif isinstance(fmt, MXFP4):
+        weights |= {"scale_dtype": "torch.uint8"}
+    return {
+        "targets": targets,
+        "format": _storage(scheme),
+        "weights": weights,
+        "input_activations": number | {"strategy": "token", "dynamic": True} if inputs else None,
+    }
+
+
+def _storage(scheme: Scheme) -> str:
+    fmt, inputs = scheme
+    if isinstance(fmt, NVFP4 | MXFP4):
+        return f"{type(fmt).__name__.lower()}-pack-quantized"
+    if isinstance(fmt.number, Integer):
+        return "int-quantized" if inputs else "pack-quantized"
+    return "float-quantized" if inputs else "naive-quantized"
+
+
+def _layer(codes: Tensor, scales: Tensor, scheme: Scheme) -> dict[str, Tensor]:
+    """The tensors that stand for one matrix."""
+    fmt = scheme[0]
+    if isinstance(fmt, NVFP4):
+        return {
+            "weight_packed": _packed_fp4(codes),
+            "weight_scale": (scales.float() / fmt.tensor_scale).to(torch.float8_e4m3fn),
+            "weight_global_scale": torch.tensor([1 / fmt.tensor_scale], dtype=torch.float32),
+        }
+    if isinstance(fmt, MXFP4):
+        exponents = scales.float().log2().round() + 127
+        return {"weight_packed": _packed_fp4(codes), "weight_scale": exponents.to(torch.uint8)}
+    if _storage(scheme) != "pack-quantized":
+        return {"weight": codes, "weight_scale": scales}
+    return {
+        "weight_packed": _packed_integers(codes, fmt.number.bits),
+        "weight_scale": scales,
+        "weight_shape": torch.tensor(codes.shape),
+    }
+
+
+def _packed_integers(codes: Tensor, bits: int) -> Tensor:
+    """Each row as one stream of bits in int32 words, lowest first, with codes counted from 0."""
+    width = codes.shape[1]
+    # Eight codes fill so many bytes as one has bits.
+    eights = F.pad(codes.short() + 2 ** (bits - 1), (0, -width % 32)).unflatten(1, (-1, 8))
+    words = torch.zeros(eights.shape[:2], dtype=torch.int64, device=codes.device)
+    for place in range(8):
+        words |= eights[..., place].long() << place * bits
+    stream = words.unsqueeze(-1).view(torch.uint8)[..., :bits].flatten(1).contiguous()
+    return stream.view(torch.int32)[:, : (width * bits + 31) // 32]
+
+
+def _packed_fp4(codes: Tensor) -> Tensor:
+    """A sign bit above the index of the size, two to a byte, the first in the low half."""
+    values = codes.float().contiguous()
+    sizes = torch.bucketize(values.abs(), values.new_tensor(_FP4_SIZES), out_int32=True)
+    halves = sizes.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
+    return halves[:, 0::2] | halves[:, 1::2] << 4
+
+
+def _save_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    keys, total = [], 0
+    for index, shard in enumerate(_shards(tensors)):
+        save_file(shard, folder / f"{index}.part", {"format": "pt"})
+        keys.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    if len(keys) == 1:
+        (folder / "0.part").rename(folder / "model.safetensors")
+        return
+    files = {}
+    for index, held in enumerate(keys):
+        name = f"model-{index + 1:05}-of-{len(keys):05}.safetensors"
+        (folder / f"{index}.part").rename(folder / name)
+        files |= dict.fromkeys(held, name)
+    content = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / _INDEX).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for key, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        # A copy, since safetensors refuses parts of one tensor.
+        shard[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        size += tensor.nbytes
+    yield shard

@@ -1,0 +1,140 @@
+"""vLLM, and transformers, which both read the compressed-tensors format."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from qatsync.capture.graph import Graph, Key, Node, module_of
+from qatsync.formats.recipe import Recipe
+from qatsync.formats.rounded_scales import MXFP4, NVFP4, HalfSpanTokens, PositiveScales
+from qatsync.formats.scaled import ActivationFormat, WeightFormat
+from qatsync.formats.specs import Activations, Weights, number_format
+from qatsync.targets.language import SMALLEST_GROUP, LanguageTarget, not_in_groups
+
+_GROUP_SIZES = {"int": (128, 64, 32), "fp8_e4m3": (), "nvfp4": (16,), "mxfp4": (32,)}
+_SCALES = {"nvfp4": NVFP4, "mxfp4": MXFP4}
+# vLLM joins each of these sets into one product.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+
+
+@dataclass(frozen=True)
+class VLLM(LanguageTarget):
+    heads: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    routers: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+
+    exporter: ClassVar[str] = "compressed_tensors"
+
+    def for_model(self, model: nn.Module) -> Self:
+        target = super().for_model(model)
+        heads = {*_outside_backbone(model), target.layout.head or ""}
+        return replace(target, heads=frozenset(heads), routers=frozenset(_routers(model)))
+
+    def recipe(self, given: Recipe | str) -> Recipe:
+        recipe = super().recipe(given)
+        if given == "w4a16":
+            widths = [width for width in self.layout.linear.values() if width % SMALLEST_GROUP == 0]
+            size = next(s for s in _GROUP_SIZES["int"] if all(w % s == 0 for w in widths))
+            return Recipe(Weights(4, "group", size), None)
+        if given == "fp8":
+            return replace(recipe, activations=Activations(dynamic=True, format="fp8_e4m3"))
+        return recipe
+
+    def cannot_run(self, recipe: Recipe) -> str:
+        weights, activations = recipe.weights, recipe.activations
+        sizes = _GROUP_SIZES[weights.format]
+        if recipe.embeddings is not None:
+            return "keeps embeddings in float; leave out embeddings="
+        if weights.per == "tensor":
+            return "rounds fused layers again if each has one scale; use per='channel'"
+        is_wrong_size = weights.per == "group" and weights.group_size not in sizes
+        if is_wrong_size or (weights.format in _SCALES and weights.per != "group"):
+            options = f"in groups of {' or '.join(map(str, sizes))}" if sizes else "per channel"
+            return f"takes {weights.format} weights {options}, not {weights}"
+        if activations is None:
+            return ""
+        if (weights.bits, weights.per) != (8, "channel") or activations != Activations(
+            dynamic=True, format=weights.format
+        ):
+            return (
+                "takes quantized activations only as 'w8a8' and 'fp8' have them: dynamic, in 8 "
+                f"bits, with the same format of weights per channel. This recipe has {weights} "
+                f"and {activations}."
+            )
+        return ""
+
+    def layer_recipe(self, name: str, node: Node, own: Recipe, whole: Recipe) -> Recipe | str:
+        if name in self.routers:
+            return "it is a router, where a small error picks another expert"
+        if name in self.heads and own is whole:
+            return "it is the head, which this target's files keep in float"
+        if name == self.layout.head and self.layout.tied:
+            raise ValueError(f"the target 'vllm' cannot load {name} both quantized and tied")
+        if name not in self.layout.linear:
+            return "compressed-tensors quantizes only nn.Linear"
+        size = own.weights.group_size if own.weights.per == "group" else 1
+        if reason := not_in_groups(node, min(size, SMALLEST_GROUP)):
+            return reason
+        if reason := not_in_groups(node, size):
+            raise ValueError(f"the target 'vllm' cannot run {name}: {reason}; use smaller groups")
+        return own
+
+    def settle(
+        self, graph: Graph, recipe: Recipe, asked: Mapping[Key, Recipe | None]
+    ) -> dict[Key, Recipe | str | None]:
+        settled = super().settle(graph, recipe, asked)
+        _check_fused({module_of(k.path): own for k, own in settled.items() if k.kind == "linear"})
+        return settled
+
+    def weight_format(self, spec: Weights, axis: int, shape: tuple[int, ...]) -> WeightFormat:
+        size = spec.group_size if spec.per == "group" else None
+        kind = _SCALES.get(spec.format, PositiveScales)
+        return kind(number_format(spec, signed=True), 0, size, spec.learned)
+
+    def activation_format(self, spec: Activations, sample_dims: int) -> ActivationFormat:
+        kind = HalfSpanTokens if spec.format == "int" else ActivationFormat
+        return kind(number_format(spec, signed=True), dynamic_dims=1)
+
+
+def _outside_backbone(model: Any) -> set[str]:
+    backbone = set(model.base_model.modules())
+    return {name for name, module in model.named_modules() if module not in backbone}
+
+
+def _routers(model: nn.Module) -> set[str]:
+    """All that is in a module named like ``gate`` or ``router``, beside one named ``experts``."""
+    found: set[str] = set()
+    for path, block in model.named_modules():
+        children = dict(block.named_children())
+        for name, child in children.items() if "experts" in children else ():
+            if name.endswith("gate") or "router" in name:
+                found.update(inner for inner, _ in child.named_modules(prefix=f"{path}.{name}"))
+    return found
+
+
+def _check_fused(layers: Mapping[str, Recipe | str | None]) -> None:
+    schemes: dict[tuple[str, tuple[str, ...]], dict[str, object]] = defaultdict(dict)
+    for name, own in layers.items():
+        block, _, leaf = name.rpartition(".")
+        for fused in _FUSED:
+            if leaf in fused:
+                schemes[block, fused][name] = _scheme(own) if isinstance(own, Recipe) else None
+    for members in schemes.values():
+        if len(set(members.values())) > 1:
+            raise ValueError(
+                f"the target 'vllm' runs {', '.join(members)} as one layer, so they need the same "
+                "formats; give the override to all of them"
+            )
+
+
+def _scheme(recipe: Recipe) -> object:
+    return replace(recipe.weights, learned=False), recipe.activations
+
+
+TARGETS = (VLLM("vllm"),)
