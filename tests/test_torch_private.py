@@ -352,3 +352,21 @@ def test_in_dual_level():
     with torch.autograd.forward_ad.dual_level():
         assert private.in_dual_level()
     assert not private.in_dual_level()
+
+
+def test_the_functions_that_are_being_traced():
+    seen = []
+
+    @private.run_while_tracing
+    def look():
+        seen.extend(code.co_name for code in private.traced_functions())
+
+    def inner(x):
+        look()
+        return x + 1
+
+    def outer(x):
+        return inner(x)
+
+    torch.compile(outer, backend="eager", fullgraph=True)(torch.ones(1))
+    assert seen == ["inner", "outer"]

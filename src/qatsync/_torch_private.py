@@ -122,6 +122,16 @@ def run_while_tracing(function: _Function) -> _Function:
     return function
 
 
+def traced_functions() -> Iterator[CodeType]:
+    """From inside ``run_while_tracing``: what torch.compile is inside, innermost first."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer: Any = InstructionTranslator.current_tx().output.current_tx
+    while tracer is not None:
+        yield tracer.f_code
+        tracer = getattr(tracer, "parent", None)
+
+
 def without_dispatch(function: Any) -> Callable[..., Any]:
     """A torch.nn.functional function that runs its body, so that a mode sees the ops in there."""
     # torch.compile looks a function's globals up by their module's name.

@@ -18,6 +18,7 @@ from qatsync.capture.preserve import modes_kept
 from qatsync.formats import ranges, reference
 from qatsync.formats.reference import Clamp, Norm
 from qatsync.ops.sites import ActivationSite, WeightSite
+from qatsync.runtime.changes import check_layers
 from qatsync.runtime.notices import some
 from qatsync.runtime.quantizer import Context, Quantizer, stored_scales
 from qatsync.runtime.state import Root, computing_with, roots
@@ -113,6 +114,7 @@ def calibrate(
     found = roots(model)
     with ExitStack() as stack:
         for root in found:
+            check_layers(root)
             stack.enter_context(_collecting(root, with_counts=method != "minmax"))
         with modes_kept(model), torch.no_grad(), first_calls(model) as calls:
             model.eval()

@@ -44,7 +44,7 @@ class _Trail:
 
 @dataclass
 class _Value:
-    """What a tensor holds. Ops that only move values pass it on, and writing makes a new one."""
+    """A tensor's contents. A reshape keeps the same value; an in-place op makes a new one."""
 
     origin: Origin
     trail: _Trail = field(default_factory=_Trail)
@@ -103,7 +103,7 @@ class DataFlow:
             self.graph.nodes[value.producer].escapes = True
 
     def kept(self, tensors: list[Tensor]) -> None:
-        """Note that something other than an op of the table will read these."""
+        """Note that these tensors are read by something other than an op of the table."""
         for tensor in tensors:
             self._escape(self._value(tensor))
 
@@ -129,7 +129,7 @@ class DataFlow:
     def run_other(
         self, module: str, func: Any, args: Any, kwargs: dict[str, Any], in_hook: bool
     ) -> Any:
-        """Run an op that takes no number. Hooks come and go, so merely looking moves no site."""
+        """Run an op outside the table. A hook that only reads a tensor must not move a site."""
         inputs = tensors_in((args, kwargs))
         values = [self._value(tensor) for tensor in inputs]
         versions = [tensor_version(tensor) for tensor in inputs]
@@ -171,7 +171,7 @@ class DataFlow:
         return self._derivations.run(func, tuple(args), kwargs)
 
     def _note_readers(self, name: str, values: list[_Value], is_product: bool = False) -> None:
-        """A parameter that meets data here stays in float, unless a layer takes it as well."""
+        """Note parameters that this op combines with activations, for the summary to list."""
         meets_data = _constant_of(values) is None
         for value in values:
             for parameter in value.constant_of or ():
@@ -239,9 +239,9 @@ class DataFlow:
             node.why_float = op.why_float(args, kwargs, data, made_of)
         if node.why_float != layers.BOTH_CONSTANTS:
             node.macs = op.macs(args, result)
-        if node.why_float:
+        if node.why_float and (op.is_layer or not all(made_of)):
             return
-        node.weight_shape = tuple(weights[0].shape)
+        node.weight_shape = None if node.why_float else tuple(weights[0].shape)
         for weight, names in zip(weights, made_of, strict=True):
             assert names is not None
             source = self._derivations.source(weight, names, module_of(key.path), op_name(key))

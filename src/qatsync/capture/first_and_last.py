@@ -9,7 +9,7 @@ Origin = frozenset[Key] | None
 
 
 class FirstAndLast:
-    """A first layer reads nothing that a layer made, and no layer reads what a last one makes."""
+    """A first layer has no layer upstream of it, and a last layer has none downstream."""
 
     def __init__(self) -> None:
         self._first: set[Key] = set()
@@ -19,7 +19,7 @@ class FirstAndLast:
         return self._first | self._unread
 
     def unknown(self) -> Origin:
-        """What an extension's kernel made may come from any layer so far."""
+        """The output of a C++ extension, which may depend on any layer that has run so far."""
         return frozenset(self._unread) if self._first else None
 
     def mixed(self, origins: Iterable[Origin]) -> Origin:

@@ -45,7 +45,7 @@ class Port(NamedTuple):
 
 
 class ModuleInfo(NamedTuple):
-    kind: str  # names its forward, which a subclass that only shards or parametrizes it keeps
+    kind: str  # the class that defines its forward, so sharding or parametrizing changes nothing
     has_state: bool
 
 
@@ -64,6 +64,7 @@ class Node:
     inputs: list[set[Source]]
     users: set[Use] = field(default_factory=set)
     escapes: bool = False  # the output is also returned, or read by an op outside the table
+    escapes_in_training: bool = False
     moved: bool = False  # the output is also reshaped, pooled or the like
     weight_shape: tuple[int, ...] | None = None  # None if the op has no learned weight
     weights: list[WeightSource] = field(default_factory=list)
@@ -86,6 +87,7 @@ class Node:
             sources |= more
         self.users |= other.users
         self.escapes |= other.escapes
+        self.escapes_in_training |= other.escapes_in_training
         self.moved |= other.moved
         self.can_fuse &= other.can_fuse
         self.weights += [source for source in other.weights if source not in self.weights]
@@ -100,7 +102,7 @@ class Node:
 
 @dataclass
 class Numbering:
-    """The eval number of each op of one kind, or each call of one child, in one forward."""
+    """Maps one forward's calls of an op or a child to their numbers in eval mode."""
 
     numbers: list[int | None]  # None for what runs only in training
     lengths: set[int]

@@ -79,7 +79,7 @@ def _calls(call: Call, numbers: dict[str, Any]) -> Calls:
 
 
 def _loop(lines: list[Line]) -> int:
-    """If the last call comes from a line that has called before: how many calls ago."""
+    """The length of the loop that the calls end in, judged by the lines that made them."""
     earlier = lines[-2::-1]
     return earlier.index(lines[-1]) + 1 if lines[-1] in earlier else 0
 
@@ -101,10 +101,12 @@ def _add_training(graph: Graph, evaluated: Trace, trained: Trace, widen: bool) -
             for own, number in enumerate(matched):
                 if number is not None and label.endswith("()"):
                     twins[(*path, (label[:-2], own))] = (*twin, (label[:-2], number))
-                elif number is not None and widen:
+                elif number is not None:
+                    node = graph.nodes[Key(twin, label, number)]
+                    in_training = trained.graph.nodes[Key(path, label, own)]
+                    node.escapes_in_training |= in_training.escapes or in_training.moved
                     # An untrained batch norm gives quite other values in the two modes.
-                    spans = trained.graph.nodes[Key(path, label, own)].spans
-                    graph.nodes[Key(twin, label, number)].widen(spans)
+                    node.widen(in_training.spans if widen else {})
 
 
 def _match(lines: list[Line], known: list[Line]) -> list[int | None]:

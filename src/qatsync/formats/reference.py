@@ -58,7 +58,7 @@ def extremes(x: Tensor) -> Tensor:
     if x.numel() == 0:
         return x.new_full((2,), -math.inf)
     if _host_can_look(x):
-        low, high = torch.aminmax(x.permute(memory_order(x)))  # or it copies channels-last
+        low, high = torch.aminmax(x.permute(memory_order(x)))  # avoids a channels-last copy
         if math.isfinite(low) and math.isfinite(high):
             return torch.stack([-low, high])
     finite = x.abs() < math.inf

@@ -52,7 +52,7 @@ class WeightFormat:
 
     @property
     def full_range(self) -> bool:
-        """Whether there is one more negative code, which a scale's sign turns to the far end."""
+        """Whether the lowest code, such as -8, is used. A scale may then be negative."""
         return self.number.qmin < -self.number.qmax
 
     @property
@@ -86,7 +86,8 @@ class WeightFormat:
             largest = grouped.abs().amax(shared, keepdim=True)
             largest = largest if ratio is None else largest * ratio
             return divide(largest, number.qmax).clamp(min=SMALLEST_SCALE)
-        # The near end must fit without the extra code, or a sign that flips would clip it.
+        # The scale's sign gives the extra code to the larger extreme. The smaller extreme must fit
+        # without it.
         down, up = -grouped.amin(shared, keepdim=True), grouped.amax(shared, keepdim=True)
         far, near = torch.maximum(down, up), torch.minimum(down, up)
         size = torch.maximum(divide(far, -number.qmin), divide(near, number.qmax))

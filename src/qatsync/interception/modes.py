@@ -1,5 +1,6 @@
 """Keeping exactly one of our torch function modes on the stack: that of the running module."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -63,6 +64,15 @@ def callers(skip: int) -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+@private.run_while_tracing
+def is_tracing_a_hook() -> bool:
+    """Under torch.compile, which calls no function but steps through it."""
+    # After a graph break, the callers of what is being traced are real frames.
+    codes = [*private.traced_functions(), *(frame.f_code for frame in callers(0))]
+    own = itertools.takewhile(lambda code: code is not _CALL_UNDER, codes)
+    return any(code is private.HOOK_CALLER for code in own)
 
 
 _CALL_UNDER = call_under.__code__

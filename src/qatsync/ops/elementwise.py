@@ -19,6 +19,16 @@ class Elementwise(Op):
     def run(
         self, runner: Runner, plan: OpPlan, func: Function, args: list[Any], rest: Keywords
     ) -> Any:
+        if plan.incoming is not None:
+            args = [
+                runner.quantize(plan.incoming, args[0], None, self.writes_to_input(args)),
+                *args[1:],
+            ]
+        return self._run(runner, plan, func, args, rest)
+
+    def _run(
+        self, runner: Runner, plan: OpPlan, func: Function, args: list[Any], rest: Keywords
+    ) -> Any:
         given = args[0]
         args = self.with_quantized_inputs(runner, plan, args)
         if not self.writes_to_input(args):
@@ -47,7 +57,7 @@ class SiLU(Elementwise):
         low, high = (0.5 + math.tanh(end / 2) / 2 for end in span)
         return {"gate": (low, high)}
 
-    def run(
+    def _run(
         self, runner: Runner, plan: OpPlan, func: Function, args: list[Any], rest: Keywords
     ) -> Any:
         if not plan.inner:

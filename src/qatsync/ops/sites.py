@@ -68,6 +68,9 @@ class IntegerBias:
 @dataclass(frozen=True)
 class OpPlan:
     name: str
+    # The output site of the op before, if its range ends where this op becomes constant. It acts
+    # here, so that a hook or another branch that reads the same tensor does not find it clipped.
+    incoming: ActivationSite | None = None
     inputs: tuple[ActivationSite | None, ...] = ()
     inner: tuple[ActivationSite, ...] = ()  # such as the sigmoid inside a SiLU
     output: ActivationSite | None = None

@@ -29,12 +29,13 @@ from qatsync.targets.selection import Selection
 def make_plan(graph: Graph, recipe: Recipe, target: Target, pinned: Collection[str] = ()) -> Plan:
     """``pinned`` names the weight sites whose scales are stored, where that can be done."""
     placement = _Placement(graph, recipe, target, pinned)
+    ops = placement.with_limits_at_readers()
     return Plan(
         graph=graph,
         recipe=recipe,
         target=target,
-        ops=placement.ops,
-        modules=plan_modules(graph, placement.ops),
+        ops=ops,
+        modules=plan_modules(graph, ops),
         sites=tuple(placement.sites),
         spans=tuple(placement.spans),
         anchors=tuple(placement.anchors),
@@ -75,6 +76,20 @@ class _Placement:
         self.ops: dict[Key, OpPlan] = {}
         for key in self.nodes:
             self.ops[key] = self._op_plan(key)
+
+    def with_limits_at_readers(self) -> dict[Key, OpPlan]:
+        """See ``OpPlan.incoming``. If training has an op in between, the site stays before it."""
+        ops = dict(self.ops)
+        for key, op in self.ops.items():
+            if (
+                op.output
+                and op.output.limits != UNBOUNDED
+                and not self.nodes[key].escapes_in_training
+            ):
+                ((reader, _),) = self.nodes[key].users
+                ops[key] = replace(ops[key], output=None)
+                ops[reader] = replace(ops[reader], incoming=op.output)
+        return ops
 
     def causes(self) -> dict[str, set[str]]:
         causes: dict[str, set[str]] = {}
@@ -128,7 +143,7 @@ class _Placement:
     def _op_plan(self, key: Key) -> OpPlan:
         node, name, selection = self.nodes[key], self.names[key], self.selection
         inputs = tuple(self._input_site(Use(key, i)) for i in range(len(node.inputs)))
-        plan = OpPlan(name, inputs if any(inputs) else (), per_sample=node.per_sample)
+        plan = OpPlan(name, inputs=inputs if any(inputs) else (), per_sample=node.per_sample)
         if key in selection.on_integers:
             fmt, port = selection.inputs[Use(key, 0)], Port(key, False, 0)
             spans = node.op.inner_sites(node.spans.get(0, (0, 0))).items()

@@ -19,7 +19,7 @@ class Shared:
 
 @dataclass(frozen=True)
 class Series(Generic[T]):
-    """What the first, second, ... op of one kind, or call of one child, gets within a forward."""
+    """The plans of one forward's successive calls, of one kind of op or of one child."""
 
     items: tuple[T | None, ...]
     lengths: frozenset[int]  # how many the examples made
@@ -40,7 +40,7 @@ class Table:
     children: dict[str, "Series[Scope]"] = field(default_factory=dict)
     # How far the counters have got when forward reaches a public method such as forward_features.
     entries: dict[str, dict[str, int]] = field(default_factory=dict)
-    problem: str = ""  # if set, prepare did not foresee this call, and this is what follows
+    problem: str = ""  # the warning to give, if prepare did not foresee this call
 
 
 @dataclass(frozen=True)

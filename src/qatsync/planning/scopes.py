@@ -46,7 +46,7 @@ class _Scopes:
         return self._made[path]
 
     def from_elsewhere(self, name: str) -> Scope:
-        """For a call that no table of a caller lists."""
+        """The scope of a module that is called from a place that prepare did not see."""
         if not self.uses[name]:
             return _TRAIN_ONLY if name in self.graph.train_modules else Scope()
         first = self.at(self.uses[name][0])

@@ -49,12 +49,12 @@ _FORWARDS = {cls: cls.forward for cls in _CALLS}  # type: ignore[attr-defined]
 
 
 def _can_count(frame: Frame) -> bool:
-    """Whether a batch that ``_norm`` counts is sure to be run here, and to move the statistics."""
+    """Whether ``_norm`` may raise num_batches_tracked: only if this path then runs the op."""
     return not frame.module.training or (F.batch_norm in OPS and not frame.state.frozen_batch_norm)
 
 
 def run(frame: Frame, x: Any) -> Tensor | None:
-    """The output of the frame's module, if it is such a layer and the only mode is its caller's."""
+    """The module's output, or None if it is no such layer or another torch mode is active."""
     cls = type(frame.module)
     if torch.compiler.is_compiling() or cls.forward is not _FORWARDS.get(cls):
         return None

@@ -18,7 +18,7 @@ _CASTS = frozenset("bfloat16 cpu cuda double float half to type type_as".split()
 
 
 class FloatInputCheck:
-    """The tensors of one forward that are off any grid, each with the op that made it so."""
+    """One forward's tensors that are not quantized, each with the op that produced it."""
 
     def __init__(self) -> None:
         self._makers: dict[int, tuple[weakref.ref[Tensor], str]] = {}

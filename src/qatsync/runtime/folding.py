@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qatsync import _torch_private as private
 from qatsync.ops.base import LayerCall
 from qatsync.ops.sites import Fold
+from qatsync.runtime import changes
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.stand_in import DeferredLayer, StandIn, modes_for
@@ -40,6 +41,8 @@ def _owner(frame: ModuleCall, fold: Fold) -> ModuleCall | None:
     norm: nn.Module = owner.module
     for name in fold.path:
         child = private.child_module(norm, name)
+        if child is None and not torch.compiler.is_compiling():
+            changes.check_once(frame.root)  # deleting a module fires no hook, so it is noticed here
         if child is None or private.has_hooks(child):
             return None
         norm = child

@@ -14,6 +14,7 @@ from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
 from qatsync.ops.table import OPS
 from qatsync.planning.plan import ModulePlan, Scope
 from qatsync.runtime import batch_norm, folding, recompute
+from qatsync.runtime.changes import note_trained
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.notices import CALL_REFRESH
 from qatsync.runtime.stand_in import settled
@@ -64,6 +65,8 @@ class Frame(ModuleCall):
         if plan is None:
             return self._run_other(func, args, kwargs)
         if self.state.quantizer is not None:
+            if plan.weight is not None and self.root.training:
+                note_trained(self.state.plan.token, plan.weight.name)
             return self._noted(op, plan, bound, op.run(self, plan, func, bound, rest))
         if plan.weight is not None and isinstance(op, WeightedOp) and op.has_one_weight:
             bound[op.weight] = self._tied_to_deltas(bound[op.weight])
@@ -109,7 +112,7 @@ class Frame(ModuleCall):
         return None if quantizer is None else quantizer.fused_silu(self, plan, x, in_place)
 
     def _noted(self, op: Op, plan: OpPlan | None, args: list[Any], output: Any) -> Any:
-        """Follow which tensors are quantized, and speak up if a layer was wrong to rely on it."""
+        """Track which tensors are quantized, and warn if a layer's input no longer is."""
         if self.input_check is None or self.module.training or torch.compiler.is_dynamo_compiling():
             return output
         if plan is not None and plan.rounded_before and self.state.quantizer is not None:
@@ -143,18 +146,18 @@ class Frame(ModuleCall):
         return series.at(index) or child.scope
 
     def look_around(self) -> bool:
-        """Make any checkpoint opened by this forward repeat it rightly; say if a hook is calling.
+        """Walk the stack, to attach to activation checkpoints. True if a hook is calling.
 
-        Hooks come and go, so their ops must not take the numbers of the module's own.
+        Hooks are added and removed freely, so their ops must not shift the module's numbering.
         """
-        if torch.compiler.is_compiling():
-            return False
+        if torch.compiler.is_dynamo_compiling():
+            return modes.is_tracing_a_hook()
         in_hook = False
         for caller in modes.callers(2):
             code = caller.f_code
             if code is private.HOOK_CALLER:
                 in_hook = True
-            elif code.co_filename == private.CHECKPOINT_FILE:
+            elif code.co_filename == private.CHECKPOINT_FILE and not torch.compiler.is_compiling():
                 recompute.join(self, caller)
         return in_hook
 

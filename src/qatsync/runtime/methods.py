@@ -11,10 +11,10 @@ from qatsync.capture.preserve import WANTED_MODE
 from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import fast_path
+from qatsync.runtime import changes, fast_path
 from qatsync.runtime.float_input_check import FloatInputCheck
 from qatsync.runtime.frame import Frame
-from qatsync.runtime.freezing import hold_norm
+from qatsync.runtime.freezing import hold_norm, warn_of_reset
 from qatsync.runtime.state import Root
 from qatsync.runtime.tables import follow_ranges
 
@@ -35,6 +35,8 @@ def run(
     if parent is None:
         state, scope = root._qatsync, module_plan.scope
         follow_ranges(root)
+        if not torch.compiler.is_compiling() and root in changes.edited:
+            changes.check_layers(root)
         if state.quantizer is not None:
             state.quantizer.enter(root, args, kw)
     elif name != "forward" and parent.module is module:
@@ -72,6 +74,14 @@ def train_norm(
     vars(module).pop(WANTED_MODE, None)
     hold_norm(module, root._qatsync.frozen_batch_norm)
     return module
+
+
+def reset_norm(module: nn.Module, root: Root, _: ModulePlan, name: str, shadowed: Any, /) -> None:
+    """``reset_running_stats``. No forward would fill in the statistics of a frozen norm again."""
+    if WANTED_MODE in vars(module) and not root.qatsync_ranges.is_meta:
+        warn_of_reset(root, "They are kept as they were.")
+    else:
+        original(module, name, shadowed)()
 
 
 def convert(

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from qatsync.backends.compiled import CompiledSites
 from qatsync.interception.modes import ModuleMode
 from qatsync.planning.plan import Table
+from qatsync.runtime.changes import changed_key
 from qatsync.runtime.float_input_check import FloatInputCheck
-from qatsync.runtime.notices import warn_once
+from qatsync.runtime.notices import has_warned, warn_once
 from qatsync.runtime.stand_in import DeferredLayer
 from qatsync.runtime.state import Root, State
 
@@ -56,4 +57,6 @@ class ModuleCall(ModuleMode):
         return root._qatsync_pending if observes else None
 
     def warn_once(self, key: str, message: str) -> None:
-        warn_once(f"{self.state.plan.token}{key}", message)
+        # Changed layers have many consequences, and one warning names their cause.
+        if not has_warned(changed_key(self.state.plan)):
+            warn_once(f"{self.state.plan.token}{key}", message)

@@ -18,5 +18,10 @@ def warn_once(key: str, message: str) -> None:
         warnings.warn(f"qatsync: {message}", stacklevel=2)
 
 
+@run_while_tracing
+def has_warned(key: str) -> bool:
+    return key in _given
+
+
 def some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

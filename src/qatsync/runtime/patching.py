@@ -13,7 +13,7 @@ from qatsync import _torch_private as private
 from qatsync.capture.preserve import WANTED_MODE
 from qatsync.interception.forwards import can_wrap
 from qatsync.planning.plan import ModulePlan, Scope
-from qatsync.runtime import graph_modules, methods
+from qatsync.runtime import changes, graph_modules, methods
 from qatsync.runtime.freezing import hold_norm
 from qatsync.runtime.method import Method, methods_of
 from qatsync.runtime.notices import warn_once
@@ -83,6 +83,7 @@ def _wrap(module: nn.Module, root: Root, module_plan: ModulePlan) -> None:
         _override(module, root, module_plan, "__reduce_ex__", graph_modules.reduce)
     if isinstance(module, private.BatchNorm):
         _override(module, root, module_plan, "train", methods.train_norm)
+        _override(module, root, module_plan, "reset_running_stats", methods.reset_norm)
         hold_norm(module, root._qatsync.frozen_batch_norm)
 
 
@@ -104,6 +105,7 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     _, root, outer, *_ = vars(parent)[MARK].args
     old = private.child_module(parent, name)
     _take_copies(new, root)
+    changes.edited.add(root)
     if old is not None and is_prepared(old) and not is_prepared(new) and _alike(old, new):
         if WANTED_MODE in vars(old):
             new.training = vars(old)[WANTED_MODE]

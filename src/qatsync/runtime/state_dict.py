@@ -28,7 +28,7 @@ def attach(root: Root) -> None:
 
 
 def check_loaded_properly(root: Root) -> None:
-    """Some loaders swap buffers without a hook. The mark spares other steps a wait for the GPU."""
+    """Some loaders swap buffers without a hook. Reading one syncs the GPU, so it is done once."""
     flags, state = root.qatsync_frozen, root._qatsync
     if _CHECKED in vars(flags):
         return

@@ -11,6 +11,7 @@ from qatsync.formats import reference
 from qatsync.formats.scaled import StoredScales, WeightFormat
 from qatsync.ops.sites import WeightSite
 from qatsync.ops.weight_sources import StaleSource, WeightSource
+from qatsync.runtime.changes import check_layers
 from qatsync.runtime.quantizer import fits, scales_in
 from qatsync.runtime.state import Root, roots
 
@@ -57,6 +58,7 @@ def quantized_weights(model: nn.Module) -> Iterator[QuantizedWeight]:
 
 
 def _weights_of(root: Root, prefix: str) -> Iterator[QuantizedWeight]:
+    check_layers(root)
     done = set()
     for site in root._qatsync.plan.weights:
         for source in site.sources:

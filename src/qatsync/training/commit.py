@@ -10,14 +10,15 @@ from torch.optim.optimizer import Optimizer
 
 from qatsync.distributed import batch_norm, messages, relay
 from qatsync.formats import learned, ranges
-from qatsync.runtime import state_dict
+from qatsync.runtime import changes, state_dict
 from qatsync.runtime.notices import warn_once
 from qatsync.runtime.state import Root, roots
 from qatsync.runtime.tables import follow_ranges
 from qatsync.training import agreement
 
 _steps_without_deltas: weakref.WeakKeyDictionary[Root, float] = weakref.WeakKeyDictionary()
-_PATIENCE = 10
+_steps: weakref.WeakKeyDictionary[Root, int] = weakref.WeakKeyDictionary()
+_PATIENCE, _RARELY = 10, 100
 
 
 def update_ranges(model: nn.Module) -> None:
@@ -141,11 +142,21 @@ def after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
     if _is_training(root):
         _check_deltas_are_held(root, held)
         _check_frozen_ranges_are_real(root)
+        _check_for_bypasses(root, held)
         # GradScaler skips a plain optimizer's step, but has a fused one run and do nothing.
         _commit(root, getattr(optimizer, "found_inf", None))
     else:
         _drop_deltas(root)
         _check_eval_mode_is_meant(root, held)
+
+
+def _check_for_bypasses(root: Root, held: set[int]) -> None:
+    """With several workers this waits some steps: a gradient may be from another's branch."""
+    state = root._qatsync
+    if root.training and state.quantizer is not None:
+        steps = _steps[root] = _steps.get(root, 0) + 1
+        if steps == (_PATIENCE if state.workers.together else 1) or steps % _RARELY == 0:
+            changes.check_for_bypasses(root, held)
 
 
 def _check_frozen_ranges_are_real(root: Root) -> None:

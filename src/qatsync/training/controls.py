@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from torch import nn
 
 from qatsync.planning.summary import Summary
+from qatsync.runtime.changes import present_layers
 from qatsync.runtime.freezing import set_frozen
 from qatsync.runtime.state import computing_with, roots
 from qatsync.training.blocks import block
@@ -58,4 +59,4 @@ def ranges(model: nn.Module) -> dict[str, tuple[float, float]]:
 
 def summary(model: nn.Module) -> Summary:
     """List what ``prepare`` quantized, and what it left in float and why. Print the result."""
-    return Summary(tuple(layer for root in roots(model) for layer in root._qatsync.plan.layers))
+    return Summary(tuple(layer for root in roots(model) for layer in present_layers(root)))

@@ -1,7 +1,7 @@
-"""The two process-wide hooks, installed when the first model is prepared.
+"""The process-wide hooks, installed when the first model is prepared.
 
-One commits ranges after an optimizer's step. The other sees modules join a prepared model, and
-DistributedDataParallel wrap one.
+They commit ranges after an optimizer's step, see modules join a prepared model and
+DistributedDataParallel wrap one, and see frozen statistics being replaced.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from qatsync.runtime import patching
+from qatsync.runtime import freezing, patching
 from qatsync.runtime.state import Root
 from qatsync.training import commit, ddp
 
@@ -46,6 +46,7 @@ def forget(root: Root) -> None:
 def _install() -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
     nn.modules.module.register_module_module_registration_hook(_on_registration)
+    nn.modules.module.register_module_buffer_registration_hook(freezing.check_new_buffer)
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:

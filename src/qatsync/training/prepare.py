@@ -23,6 +23,7 @@ from qatsync.runtime.tables import create_tables
 from qatsync.targets import get_target
 from qatsync.targets.base import Target
 from qatsync.training import agreement, ddp, hooks
+from qatsync.training.shared_modules import unshared
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -57,16 +58,17 @@ def prepare(
         alone: This process trains the model by itself, whatever others there are.
     """
     root = unwrap(model)
-    check_model(root, more_examples)
     runtime = get_target(target).for_model(root)
     chosen = runtime.recipe(recipe)
     if alone and process_group is not None:
         raise ValueError("pass process_group or alone=True, not both")
     workers = Workers(process_group, alone)
-    agreement.check_same_model(root, chosen, runtime, workers)
-    check_overrides(chosen, (name for name, _ in root.named_modules()))
-    plan = capture_and_plan(root, [example, *more_examples], chosen, runtime, workers)
-    ddp.check_wrappers(model, plan)
+    with unshared(root):
+        check_model(root, more_examples)
+        agreement.check_same_model(root, chosen, runtime, workers)
+        check_overrides(chosen, (name for name, _ in root.named_modules()))
+        plan = capture_and_plan(root, [example, *more_examples], chosen, runtime, workers)
+        ddp.check_wrappers(model, plan)
     with torch.inference_mode(False):
         _apply(cast(Root, root), plan, workers)
         ddp.adopt_wrappers(model)

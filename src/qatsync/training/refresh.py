@@ -15,6 +15,7 @@ from qatsync.runtime.notices import some
 from qatsync.runtime.state import Root, check_idle, roots
 from qatsync.training import agreement, hooks
 from qatsync.training.prepare import Model, capture_and_plan, check_model
+from qatsync.training.shared_modules import unshared
 
 
 def refresh(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()) -> list[str]:
@@ -32,7 +33,7 @@ def refresh(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()
     check_idle(root, "refresh a model")
     state, old = root._qatsync, root._qatsync.plan
     replaced = {name for name, module in root.named_modules() if patching.REPLACED in vars(module)}
-    with patching.unpatched(root):
+    with patching.unpatched(root), unshared(root):
         check_model(root, more_examples)
         agreement.check_same_model(root, old.recipe, old.target, state.workers)
         examples = [example, *more_examples]

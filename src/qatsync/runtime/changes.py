@@ -1,0 +1,138 @@
+"""How a model has come to differ from its plan: layers that left, joined or are bypassed."""
+
+import sys
+import weakref
+from collections import defaultdict
+from dataclasses import replace
+
+from torch import nn
+
+from qatsync._torch_private import run_while_tracing
+from qatsync.capture.graph import Layer, module_of
+from qatsync.capture.survey import module_info
+from qatsync.ops.sites import WeightSite
+from qatsync.planning.plan import Plan
+from qatsync.runtime.method import Method
+from qatsync.runtime.notices import CALL_REFRESH, some, warn_once
+from qatsync.runtime.state import MARK, Root, is_prepared
+
+# By a plan's token, since neither a compiled forward nor a replica can write to the model: the
+# weight sites that training has run, and those whose weights it has used in some other way.
+_trained: defaultdict[str, set[str]] = defaultdict(set)
+_bypassed: defaultdict[str, set[str]] = defaultdict(set)
+_suspected: set[str] = set()
+# The models that a module has joined since they were last compared to their plans.
+edited: weakref.WeakSet[Root] = weakref.WeakSet()
+
+
+@run_while_tracing
+def note_trained(token: str, site: str) -> None:
+    _trained[token].add(site)
+
+
+def check_for_bypasses(root: Root, held: set[int]) -> None:
+    """After a step of the optimizer that holds the parameters with these ids."""
+    plan = root._qatsync.plan
+    if (found := _read_in_float(root, held)) and not _missing_modules(root):
+        _bypassed[plan.token].update(found)
+        warn_once(
+            f"{plan.token} bypassed",
+            f"training never calls {some(found)}. A loss that reads a layer's weight itself, as "
+            "fused losses do, trains with it in float, and it then ships rounded. Have the loss "
+            "call the layer, or keep the layer in float with Recipe(overrides=...).",
+        )
+
+
+def _read_in_float(root: Root, held: set[int]) -> list[str]:
+    """Layers that never ran, though their weights have gradients, or though they are the head."""
+    plan = root._qatsync.plan
+    trained = _trained[plan.token]
+    idle = [site for site in plan.weights if site.name not in trained]
+    if not idle:
+        return []
+    parameters = dict(root.named_parameters())
+    stepped = {name for name, p in parameters.items() if id(p) in held and p.grad is not None}
+    stepped.difference_update(*(_made_of(site) for site in plan.weights if site.name in trained))
+    # Beside adapters the head is frozen, so no gradient tells of it.
+    frozen = {name for name, p in parameters.items() if not p.requires_grad}
+    in_training = [op.weight for key, op in plan.ops.items() if key.path in plan.graph.train_calls]
+    head = next(filter(None, reversed(in_training)), None)
+    return [
+        s.name
+        for s in idle
+        if _made_of(s) & (stepped | frozen if s is head and trained else stepped)
+    ]
+
+
+def _made_of(site: WeightSite) -> set[str]:
+    return {name for source in site.sources for name in source.parameters}
+
+
+def check_layers(root: Root) -> None:
+    """Warn once if modules that the plan relies on are gone."""
+    edited.discard(root)
+    if missing := _missing_modules(root):
+        warn_once(
+            changed_key(root._qatsync.plan),
+            f"modules have been removed or replaced since prepare, as fusing or merging layers "
+            f"does: {some(missing)}. What they quantized is in float now, which can cost the "
+            f"integer kernels. {CALL_REFRESH}",
+        )
+
+
+def check_once(root: Root) -> None:
+    """``check_layers`` at most once for each plan, so that a forward can afford it."""
+    if (token := root._qatsync.plan.token) not in _suspected:
+        _suspected.add(token)
+        check_layers(root)
+
+
+def changed_key(plan: Plan) -> str:
+    return f"{plan.token} changed"
+
+
+def _missing_modules(root: Root) -> list[str]:
+    """Modules are found by their plans, so that a wrapper around one changes nothing."""
+    plan = root._qatsync.plan
+    present = {
+        vars(module)[MARK].args[2].name: module_info(module).kind
+        for module in root.modules()
+        if _is_intercepted(module, root)
+    }
+    working = (
+        module_of(k.path) for k, op in plan.ops.items() if op.does_work or k.kind == "batch_norm"
+    )
+    return [
+        name
+        for name in dict.fromkeys(working)
+        if present.get(name) != plan.graph.modules[name].kind
+    ]
+
+
+def _is_intercepted(module: nn.Module, root: Root) -> bool:
+    if not is_prepared(module) or vars(module)[MARK].args[1] is not root:
+        return False
+    # A wrapper around our forward keeps a reference to it, and a replacement does not. Two
+    # references are always there: the mark, and getrefcount's argument.
+    return type(vars(module).get("forward")) is Method or sys.getrefcount(vars(module)[MARK]) > 2
+
+
+def present_layers(root: Root) -> list[Layer]:
+    """The plan's layers, corrected for all that is known to have changed."""
+    plan, missing = root._qatsync.plan, set(_missing_modules(root))
+    bypassed = _bypassed[plan.token] - _trained[plan.token]
+    reasons = {}
+    for key, op in plan.ops.items():
+        if op.weight is not None and module_of(key.path) in missing:
+            reasons[op.name] = "it was removed or replaced after prepare; call qatsync.refresh"
+        elif op.weight is not None and op.weight.name in bypassed:
+            reasons[op.name] = "training reads its weight without calling it"
+    layers = [replace(each, reason=reasons.get(each.name, each.reason)) for each in plan.layers]
+    added = [
+        Layer(key, 0, "it was added after prepare; call qatsync.refresh")
+        for name, module in root.named_modules()
+        if is_prepared(module) and vars(module)[MARK].args[2].name not in plan.modules
+        for key, parameter in module.named_parameters(name, recurse=False)
+        if parameter.dim() > 1
+    ]
+    return [*layers, *added]
