@@ -14,7 +14,8 @@ from torch import nn
 from qatsync._examples import as_call
 from qatsync._imports import require
 from qatsync.algorithms.diagnosis import lost_accuracy
-from qatsync.runtime.state import is_root
+from qatsync.runtime.changes import check_layers
+from qatsync.runtime.state import is_root, roots
 
 if TYPE_CHECKING:
     from qatsync.exporters.onnx.runtime import Exported
@@ -69,6 +70,8 @@ def export(
         dynamic_axes=dynamic_axes,
         tokenizer=tokenizer,
     )
+    for root in roots(model):
+        check_layers(root)
     notes = write(model, example, Path(path))
     for note in (*notes, *lost_accuracy(model, as_call(example))):
         warnings.warn(f"qatsync: {note}", stacklevel=2)
