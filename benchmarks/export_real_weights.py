@@ -100,7 +100,8 @@ def milliseconds(files, feed):
 def measure(args, folder):
     model, calibration, others = build(args)
     example = {name: x[:1] for name, x in others[len(others) // 2].items()}
-    qatsync.prepare(model.eval(), example, args.recipe, target=args.target)
+    recipe = qatsync.Recipe(embeddings=qatsync.Weights()) if args.embeddings else args.recipe
+    qatsync.prepare(model.eval(), example, recipe, target=args.target)
     with qatsync.calibrate(model, args.method):
         for batch in calibration:
             model(**batch)
@@ -132,7 +133,9 @@ def main():
     parser.add_argument("--count", type=int, default=1000, help="most inputs to compare on")
     parser.add_argument("--method", default="minmax", help="of calibration")
     parser.add_argument("--float", action="store_true", help="compare with the float file too")
-    parser.add_argument("--recipe", default="int8")
+    recipes = parser.add_mutually_exclusive_group()
+    recipes.add_argument("--recipe", default="int8")
+    recipes.add_argument("--embeddings", action="store_true", help="int8, for embeddings too")
     parser.add_argument("--target", default="onnxruntime")
     args = parser.parse_args()
     torch.manual_seed(0)

@@ -1,8 +1,13 @@
+import functools
 import warnings
 
 import pytest
+from torch.onnx._internal.exporter._registration import onnxscript_apis
 
 import qatsync
+
+# torch has onnxscript parse its 500 translations anew for each file: half of a small export's time.
+onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
 
 
 @pytest.fixture

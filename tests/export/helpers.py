@@ -126,7 +126,10 @@ def _expose_codes(proto):
             codes[node.output[0]] = found[1]
         elif node.op_type == "Clip" and node.input[0] in codes:
             codes[node.output[0]] = codes.pop(node.input[0])
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in codes)
+    for name in codes:  # as floats, since NumPy has no FP8
+        cast = onnx.helper.make_node("Cast", [name], [f"{name} seen"], to=onnx.TensorProto.FLOAT)
+        proto.graph.node.append(cast)
+        proto.graph.output.append(onnx.ValueInfoProto(name=cast.output[0]))
     return list(codes.values())
 
 
@@ -142,11 +145,13 @@ class _Follower(Quantizer):
         scale, zero_point, usable = reference.scale_and_zero_point(span, site.format)
         if not usable:
             return y
-        own = torch.round(y / scale) + zero_point
+        own = site.format.number.round(y / scale) + zero_point
         theirs = [codes for codes in self.codes[site.name] if codes.shape == y.shape]
         assert theirs, f"the file does not quantize {site.name}"
         codes = min(theirs, key=lambda codes: (codes - own).abs().sum())
         off = (codes - own).abs()
+        if site.format.number.dtype.is_floating_point:  # a step is at most an eighth of a value
+            off /= torch.maximum(codes.abs(), own.abs()).clamp(min=2**-6) / 8
         assert off.max() <= 1, f"{site.name} is off by {off.max()} steps"
         assert off.sum() <= 3 + 0.1 * off.numel(), f"{off.mean():.0%} of {site.name} is off"
         return y.copy_((codes - zero_point) * scale)

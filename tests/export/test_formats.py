@@ -17,6 +17,7 @@ from tests.export.helpers import (
     calibrated,
     call,
     kernels,
+    plain_session,
     stored,
     with_live_statistics,
 )
@@ -167,3 +168,44 @@ def test_groups_fold_a_batch_norm_with_negative_weights(target, ship, path):
     assert_same(file, model, x, tolerance=1e-5)
     (scales,) = [each for each in onnx.load(path).graph.initializer if "weight_scale" in each.name]
     assert (onnx.numpy_helper.to_array(scales).min() > 0) == (target == "tensorrt")
+
+
+@pytest.mark.parametrize(
+    "target", ["onnxruntime", "tensorrt", pytest.param("onnxruntime-vnni", marks=pytest.mark.slow)]
+)
+def test_fp8_ships_as_q_and_dq(target, ship, path):
+    convs = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU6(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1)]
+    model = nn.Sequential(*convs, nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2))
+    x = torch.randn(4, 3, 8, 8)
+    ship(calibrated(with_live_statistics(model, x), x, "fp8", target=target), x, dynamic_axes={})
+    onnx.checker.check_model(path, full_check=True)
+    graph = onnx.load(path).graph
+    makers = {node.output[0]: node.op_type for node in graph.node}
+    layers = [node for node in graph.node if node.op_type in ("Conv", "MatMul")]
+    assert [makers[name] for node in layers for name in node.input[:2]] == ["DequantizeLinear"] * 8
+    assert stored(path, onnx.TensorProto.FLOAT8E4M3FN) >= 108 + 16 + 24 + 16
+    assert_lockstep(path, model, 1.5 * x)
+    (plain,) = plain_session(path).run(None, {"input": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(plain), qatsync.load(path)(x))
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+def test_embeddings_stay_integers_until_they_are_read(target, ship, path):
+    formats = {
+        "rows": Weights(),
+        "whole": Weights(8, "tensor"),
+        "groups": Weights(4, "group", 16),
+        "fp8": Weights(format="fp8_e4m3"),
+    }
+    tables = {name: nn.Embedding(50, 32) for name in formats}
+    model = Net(lambda net, ids: [getattr(net, name)(ids) for name in formats], **tables)
+    overrides = {name: Recipe(embeddings=each) for name, each in formats.items()}
+    qatsync.prepare(
+        model.eval(), torch.randint(50, (2, 5)), Recipe(overrides=overrides), target=target
+    )
+    file, ids = ship(model, torch.randint(50, (2, 5))), torch.randint(50, (3, 20))
+    assert all(map(torch.equal, file(ids), model(ids)))
+    assert stored(path, onnx.TensorProto.FLOAT) < 50 * 32
+    if target == "onnxruntime":  # FP8, which Gather does not take, is expanded on loading
+        assert kernels(path)["Gather"] >= 4
+        assert stored(path.with_name("optimised.onnx"), onnx.TensorProto.FLOAT) < 2 * 50 * 32

@@ -8,18 +8,22 @@ import torch
 from torch import nn
 
 import qatsync
+from qatsync import Recipe, Weights
 from qatsync.ops.table import OPS
 from tests.export.drawings import DRAWINGS
 from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, call, kernels
 
 KINDS = sorted({op.kind for op in OPS.values()})
 SETTINGS = [
-    *[("int8", "onnxruntime")] * 4,
+    (Recipe(embeddings=Weights()), "onnxruntime"),
+    *[("int8", "onnxruntime")] * 3,
     ("int8", "onnxruntime-vnni"),
     ("int8", "tensorrt"),
     ("w4a8", "onnxruntime"),
     ("w4a4", "onnxruntime"),
-    ("int4-weight-only", "onnxruntime"),
+    (Recipe(Weights(4, "group"), None, embeddings=Weights(4, "group")), "onnxruntime"),
+    ("fp8", "onnxruntime"),
+    ("fp8", "tensorrt"),
 ]
 
 
@@ -57,7 +61,7 @@ def check(kinds, seed, path):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 1)) for seed in range(36)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 1)) for seed in range(33)]
 )
 def test_drawn_options(seed, path):
     check(KINDS, seed, path)
@@ -92,3 +96,29 @@ def test_conv3d_without_a_bias(ship, path):
     model = calibrated(nn.Conv3d(2, 4, 2, bias=False), x)
     ship(model, x, dynamic_axes={})
     assert_lockstep(path, model, x)
+
+
+@pytest.mark.parametrize("recipe", ["int8", "w4a8"])
+def test_sums_that_could_overflow_int32_run_in_float(recipe, ship, path):
+    """The narrow layer's bias alone takes half of an int32."""
+    layers = {
+        "wide": nn.Linear(3 * 224 * 224, 2),
+        "conv": nn.Conv2d(3, 2, 224),
+        "biased": nn.Linear(3 * 224 * 112, 2),
+        "fits": nn.Linear(3 * 224 * 112, 2),
+    }
+    for layer in layers.values():
+        nn.init.uniform_(layer.weight, -1e-4, -0.98e-4)
+    nn.init.constant_(layers["biased"].bias, -6.0)
+
+    def forward(net, x):
+        half = x[..., ::2].flatten(1)
+        return net.wide(x.flatten(1)), net.conv(x), net.biased(half), net.fits(half)
+
+    full = torch.full((1, 3, 224, 224), 0.99)
+    x = torch.cat([torch.rand_like(full), full])
+    model = calibrated(Net(forward, **layers), x, recipe)
+    names = "biased:linear, conv:conv, wide:linear" if recipe == "int8" else "wide:linear"
+    file = ship(model, x, dynamic_axes={}, warns=[f"{names} add up so many products"])
+    assert_same(file, model, x, tolerance=0.01)
+    assert kernels(path)["QGemm"] >= 1

@@ -1,7 +1,9 @@
 """Export traces the user's own model, with its hooks and wrappers, and gives it back unchanged."""
 
 import copy
+import io
 import types
+import warnings
 from collections import OrderedDict
 
 import accelerate
@@ -18,6 +20,7 @@ from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, 
 X = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
 WEIGHTS = 4 * 8 + 8 * 2
 FEATURES = {}
+SLOW = pytest.mark.slow
 
 
 def _layers():
@@ -196,3 +199,53 @@ def test_a_file_with_the_example_built_in_gets_a_warning(ship):
 
     model = calibrated(Net(forward, a=nn.Linear(4, 4)), X)
     ship(model, X, dynamic_axes={}, warns=["on other values than the example's"])
+
+
+def _reads_the_weight(model):
+    first, last = model[0], model[2]
+    model.forward = lambda x: last(nn.functional.linear(x, first.weight).relu())
+
+
+def _loses_its_forward(model):
+    model[0].forward = types.MethodType(nn.Linear.forward, model[0])
+
+
+def _runs_a_float_twin(model):
+    model.forward = _layers().forward
+
+
+@pytest.mark.parametrize(
+    ("change", "count"), [(_reads_the_weight, 1), (_loses_its_forward, 1), (_runs_a_float_twin, 0)]
+)
+def test_layers_that_escape_their_quantizers_are_counted(change, count, path):
+    model = calibrated(_layers(), X)
+    change(model)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        qatsync.export(model, X, path, dynamic_axes={})
+    expected = f"has {count} of the 2 quantized weights that prepare planned, and runs 0:linear"
+    assert any(expected in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model: torch.jit.trace(model, X, check_trace=False),
+        lambda model: torch.export.export(model, (X,)),
+        lambda model: torch.onnx.export(model, (X,), io.BytesIO(), dynamo=False),
+        pytest.param(lambda model: torch.export.export(model, (X,), strict=True), marks=SLOW),
+        pytest.param(lambda model: torch.onnx.export(model, (X,), verbose=False), marks=SLOW),
+    ],
+    ids=["jit", "export", "onnx by jit", "strict export", "onnx"],
+)
+def test_other_exporters_warn(trace):
+    with pytest.warns(UserWarning, match=r"use qatsync\.export"):
+        trace(calibrated(nn.Linear(4, 2), X))
+
+
+def test_compiling_and_tracing_the_float_model_do_not_warn():
+    model = calibrated(nn.Sequential(nn.Linear(4, 2)), X)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.compile(model, backend="eager", fullgraph=True)(X)
+        with qatsync.disabled(model):
+            torch.export.export(model, (X,))
+    assert not [each for each in caught if "qatsync.export" in str(each.message)]

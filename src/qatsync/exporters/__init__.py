@@ -14,6 +14,7 @@ from torch import nn
 from qatsync._examples import as_call
 from qatsync._imports import require
 from qatsync.algorithms.diagnosis import lost_accuracy
+from qatsync.exporters.held_state import held_state_kept
 from qatsync.runtime.changes import check_layers
 from qatsync.runtime.state import is_root, roots
 
@@ -73,7 +74,9 @@ def export(
     for root in roots(model):
         check_layers(root)
     notes = write(model, example, Path(path))
-    for note in (*notes, *lost_accuracy(model, as_call(example))):
+    with held_state_kept(model):
+        notes = [*notes, *lost_accuracy(model, as_call(example))]
+    for note in notes:
         warnings.warn(f"qatsync: {note}", stacklevel=2)
     return Path(path)
 

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -47,6 +47,15 @@ class HeldState:
         for tensor, values in self._tensors:
             if not tensor.is_inference() and not torch.equal(tensor, values):
                 tensor.resize_as_(values).copy_(values)
+
+
+@contextmanager
+def held_state_kept(model: nn.Module) -> Iterator[None]:
+    held = HeldState(model, lambda tensor: tensor)
+    try:
+        yield
+    finally:
+        held.restore()
 
 
 def _reachable(model: nn.Module) -> Iterator[tuple[Any, bool]]:

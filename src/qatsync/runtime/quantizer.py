@@ -16,7 +16,7 @@ from qatsync.formats.reference import Clamp, Norm
 from qatsync.formats.scaled import StoredScales
 from qatsync.ops.base import Keywords, LayerCall
 from qatsync.ops.sites import ActivationSite, IntegerBias, OpPlan, WeightSite
-from qatsync.runtime.notices import CALL_REFRESH
+from qatsync.runtime.notices import CALL_REFRESH, warn_if_traced
 from qatsync.runtime.tables import Tables
 
 _FINEST_BIAS = 2**23  # with more steps than this, float32 has nothing to round
@@ -45,6 +45,7 @@ class Quantizer:
 
     def enter(self, root: Tables, args: tuple[object, ...], kwargs: Keywords) -> None:
         """Called with the arguments whenever the model, or a part of it, is called from outside."""
+        warn_if_traced()
 
     def activation(
         self,

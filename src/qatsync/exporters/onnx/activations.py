@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from qatsync.exporters.markers import ActivationMark, Marks
 from qatsync.exporters.onnx import editing
 from qatsync.exporters.onnx.editing import Before
-from qatsync.exporters.onnx.markers import ACTIVATION, ActivationMark, Marks
+from qatsync.exporters.onnx.marker_nodes import ACTIVATION, mark_at
 from qatsync.targets.onnxruntime import OnnxRuntime
 
 _MOVER_NAMES = """
@@ -23,11 +24,14 @@ _MOVERS, _KERNELS = frozenset(_MOVER_NAMES.split()), frozenset(_KERNEL_NAMES.spl
 
 def lower(model: ir.Model, marks: Marks) -> None:
     for node in editing.nodes(model, ACTIVATION):
-        _lower_marker(node, marks.items[node.attributes["index"].as_int()])
+        _lower_marker(node, mark_at(node, marks))
     for node in editing.nodes(model, "ReduceMean"):
         _as_pool(node)
     for node in editing.nodes(model, *_MOVERS):
         _carry_through(node)
+    for node in editing.nodes(model, "Relu", "Clip"):
+        if _reaches_float8(node.outputs[0]):
+            _as_max_and_min(node)
     for node in editing.nodes(model, "DequantizeLinear"):
         _copy_into_branches(node)
 
@@ -140,6 +144,28 @@ def _reaches_kernel(value: ir.Value) -> bool:
         node.op_type in _KERNELS or (_only_moves(node) and any(map(_reaches_kernel, node.outputs)))
         for node in value.consumers()
     )
+
+
+def _reaches_float8(value: ir.Value) -> bool:
+    return any(
+        node.inputs[2] is not None and node.inputs[2].dtype == ir.DataType.FLOAT8E4M3FN
+        if node.op_type == "QuantizeLinear"
+        else node.op_type in (*_MOVERS, "Relu", "Clip") and any(map(_reaches_float8, node.outputs))
+        for node in value.consumers()
+    )
+
+
+def _as_max_and_min(clamp: ir.Node) -> None:
+    """Before a Q of FP8, ONNX Runtime drops a Relu as if Q were unsigned, and fails on a Clip."""
+    add, x = Before(clamp, f"{clamp.name}"), clamp.inputs[0]
+    ends = [editing.operand(clamp, 1), editing.operand(clamp, 2)]
+    if clamp.op_type == "Relu":
+        ends[0] = add.constant("zero", 0, ir.DataType.FLOAT)
+    for op_type, end in zip(("Max", "Min"), ends, strict=True):
+        x = x if end is None else add.node(op_type, [x, end])
+    assert x is not None
+    editing.replace(clamp.outputs[0], x)
+    add.graph.remove(clamp, safe=True)
 
 
 def _copy_into_branches(node: ir.Node) -> None:

@@ -50,6 +50,14 @@ class Codes:
         """The same weight in larger codes. ``gain`` is a power of two, so nothing is rounded."""
         return replace(self, codes=self.codes * np.int8(gain), scale=self.scale / np.float32(gain))
 
+    def overflows(self, low: float, high: float, bias: np.ndarray, axis: int) -> bool:
+        """Whether inputs from ``low`` to ``high`` can take a channel's sum beyond int32."""
+        others = tuple(each for each in range(self.codes.ndim) if each != axis)
+        positive = self.codes.clip(min=0).sum(others, np.int64)
+        negative = self.codes.sum(others, np.int64) - positive
+        most, least = positive * high + negative * low, positive * low + negative * high
+        return bool((most + bias >= 2**31).any() or (least + bias < -(2**31)).any())
+
     def with_bias(self, bias: np.ndarray, input_scale: float, axis: int) -> tuple[Self, np.ndarray]:
         """The bias in steps of ``input_scale * scale``, with weights whose scales allow that.
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from qatsync.exporters.markers import Marks
 from qatsync.exporters.onnx import activations, editing, pooling, tidy, weights
-from qatsync.exporters.onnx.markers import Marks
 from qatsync.targets.onnxruntime import OnnxRuntime
 
 
@@ -26,5 +26,5 @@ def _prevent_inexact_rewrites(model: ir.Model) -> None:
         mark = activations.mark_of(node.inputs[0])
         if mark is None or not isinstance(mark.target, OnnxRuntime):
             continue
-        if node.op_type == "QuantizeLinear" or not node.meta.get("on_integers"):
+        if node.op_type == "QuantizeLinear" or not node.meta.get("is_exact"):
             activations.hide_grid(node)

@@ -28,6 +28,8 @@ class Respelling(TorchFunctionMode):
             if options.get("bias") is None:  # the translation would add one of the wrong shape
                 weight = options["weight"]
                 return func(**options | {"bias": weight.new_zeros(weight.shape[0])})
+        elif func is F.embedding and kwargs.get("max_norm") is not None:
+            args = args[0].long(), *args[1:]  # the translation scatters, which takes no int32
         return func(*args, **kwargs)
 
 

@@ -9,7 +9,7 @@ from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
 from qatsync.exporters.onnx import editing
-from qatsync.exporters.onnx.markers import WEIGHT
+from qatsync.exporters.onnx.marker_nodes import WEIGHT
 
 # Not the exporter's default rules: those take an added 1e-8 for 0, and drop it.
 _RULES = (
@@ -21,11 +21,14 @@ _RULES = (
 )
 
 
-def simplify(model: ir.Model) -> None:
+def drop_unused(model: ir.Model) -> None:
     passes.InlinePass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+
+
+def simplify(model: ir.Model) -> None:
     # An axis that was found to be fixed arrives as a symbol whose name is a number.
     editing.map_sizes(model, lambda size: int(size) if size.isdigit() else size)
-    passes.RemoveUnusedNodesPass()(model)
     for _ in range(2):
         _fold_constants(model)
         rewriter.RewritePass(_RULES)(model)

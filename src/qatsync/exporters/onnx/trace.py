@@ -4,7 +4,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -14,12 +14,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from qatsync.exporters import guards, sources, trees
 from qatsync.exporters.call import Call, flat
-from qatsync.exporters.onnx import branches, markers, merging, tidy
+from qatsync.exporters.markers import Marks, marking
+from qatsync.exporters.onnx import branches, float_layers, marker_nodes, merging, tidy
 from qatsync.exporters.onnx.branches import ControlFlowError, Deciding, Recording
-from qatsync.exporters.onnx.markers import Marking, Marks
 from qatsync.exporters.onnx.recurrent import Sequences
 from qatsync.exporters.onnx.respelling import Respelling
-from qatsync.runtime.state import computing_with, roots
 
 OPSET = 21  # the first with int4, 16-bit activations and groups
 _NO_ONNX_FORM = (
@@ -32,6 +31,7 @@ class Trace(NamedTuple):
     model: ir.Model
     marks: Marks
     beyond: set[guards.Probe]  # sizes next to those for which the trace is known to hold
+    float_weights: set[int]
 
 
 def trace(call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]]) -> Trace:
@@ -46,7 +46,7 @@ def trace(call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]]) -
             raise
         except Exception as error:
             raise _explained(error) from error
-    return Trace(merging.merge(paths), tracer.marks, tracer.beyond)
+    return Trace(merging.merge(paths), tracer.marks, tracer.beyond, tracer.float_weights)
 
 
 class _Tracer:
@@ -54,6 +54,7 @@ class _Tracer:
         self.call, self.inputs, self.axes = call, inputs, axes
         self.marks = Marks()
         self.beyond: set[guards.Probe] = set()
+        self.float_weights: set[int] = set()
 
     def follow(self, deciding: Deciding) -> ir.Model:
         program = self._program(deciding)
@@ -64,20 +65,19 @@ class _Tracer:
             opset_version=OPSET,
             optimize=False,
             verbose=False,
-            custom_translation_table=markers.TRANSLATIONS,
+            custom_translation_table=marker_nodes.TRANSLATIONS,
         )
         assert onnx is not None
+        onnx.model.opset_imports[marker_nodes.DOMAIN] = 1
+        tidy.drop_unused(onnx.model)
+        self.float_weights |= float_layers.float_weights(onnx.model)
         tidy.simplify(onnx.model)
         return onnx.model
 
     def _program(self, deciding: Deciding) -> torch.export.ExportedProgram:
         model = self.call.model
         shapes = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in self.axes]
-        with ExitStack() as stack:
-            stack.enter_context(self.call.untouched())
-            for root in roots(model):
-                if root._qatsync.quantizer is not None:
-                    stack.enter_context(computing_with(root, Marking(root, self.marks)))
+        with self.call.untouched(), marking(model, self.marks):
             for module in model.modules():
                 if isinstance(module, nn.RNNBase):  # its check would fix the batch size
                     vars(module)["check_forward_args"] = lambda *_: None

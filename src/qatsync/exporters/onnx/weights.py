@@ -7,10 +7,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qatsync.exporters.markers import ActivationMark, Marks, WeightMark
 from qatsync.exporters.onnx import activations, editing
 from qatsync.exporters.onnx.codes import Codes
 from qatsync.exporters.onnx.editing import Before
-from qatsync.exporters.onnx.markers import WEIGHT, ActivationMark, Marks, WeightMark
+from qatsync.exporters.onnx.marker_nodes import WEIGHT, mark_at
 from qatsync.formats import reference
 from qatsync.targets.onnxruntime import SAFE_WEIGHT, OnnxRuntime
 
@@ -20,8 +21,8 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 def lower(model: ir.Model, marks: Marks) -> None:
     store = _Store()
     for node in editing.nodes(model, WEIGHT):
-        mark = marks.items[node.attributes["index"].as_int()]
-        _Weight(mark, store).feed(node.outputs[0], _codes(node, mark))
+        mark = mark_at(node, marks)
+        _Weight(mark, store, marks).feed(node.outputs[0], _codes(node, mark))
 
 
 def _codes(node: ir.Node, mark: WeightMark) -> Codes:
@@ -71,8 +72,8 @@ class _Store:
 class _Weight:
     """Gives each reader of one weight a DequantizeLinear of its own, over shared codes."""
 
-    def __init__(self, mark: WeightMark, store: _Store) -> None:
-        self.mark, self.store = mark, store
+    def __init__(self, mark: WeightMark, store: _Store, marks: Marks) -> None:
+        self.mark, self.store, self.marks = mark, store, marks
         self.dtype = editing.data_type(mark.format.number)
         if self.dtype == ir.DataType.INT8 and mark.format.number.bits <= 4:
             self.dtype = ir.DataType.INT4
@@ -84,6 +85,8 @@ class _Weight:
                 self.feed(reader.outputs[0], weight.transposed(list(order)))
             elif reader.op_type in _LAYERS and position == 1:
                 self._feed_layer(add, reader, weight)
+            elif _is_lookup(reader, position, weight):
+                self._feed_lookup(add, reader, weight)
             else:
                 reader.replace_input_with(position, self._expanded(add, weight))
 
@@ -91,9 +94,17 @@ class _Weight:
         layer.name = self.mark.name
         source, axis = activations.mark_of(layer.inputs[0]), _output_axis(layer)
         is_product = layer.op_type in ("Gemm", "MatMul")
-        if not isinstance(self.mark.target, OnnxRuntime):
+        on_integers = source is not None and _has_integer_kernel(layer, source, weight)
+        is_onnxruntime = isinstance(self.mark.target, OnnxRuntime)
+        if on_integers and is_onnxruntime and layer.op_type == "MatMul":
+            _settle_added_bias(layer, weight.codes.shape[1])
+        if source is not None and on_integers and self._may_overflow(layer, weight, source):
+            self.marks.too_wide.add(self.mark.name)
+            value = self._expanded(add, weight)
+        elif not is_onnxruntime or _is_all_float8(source, self.mark):
+            layer.meta["is_exact"] = True  # no runtime has a fusion for it that rounds again
             value = self._dequantized(add, self._stored(add, weight), weight, axis)
-        elif source is not None and _has_integer_kernel(layer, source, weight):
+        elif source is not None and on_integers:
             value = self._for_integer_kernel(add, layer, weight, source.scale)
         elif source is not None and not source.format.is_static_int8 and is_product:
             value = self._expanded(add, weight)  # MatMulNBits would round its input again
@@ -103,13 +114,41 @@ class _Weight:
             value = self._dequantized(add, self._stored(add, weight), weight, axis)
         layer.replace_input_with(1, value)
 
+    def _feed_lookup(self, add: Before, lookup: ir.Node, table: Codes) -> None:
+        """Dequantize only the rows that are read, so the table stays integers in memory too."""
+        codes, indices = self._stored(add, table), lookup.inputs[1]
+        if not isinstance(self.mark.target, OnnxRuntime):  # others take integers only through a DQ
+            lookup.replace_input_with(0, self._dequantized(add, codes, table, 0))
+            return
+        if self.dtype == ir.DataType.INT4:  # which Gather does not take
+            codes = add.node("Cast", [codes], to=ir.DataType.INT8)
+        rows = add.node("Cast", [add.node("Gather", [codes, indices])], to=ir.DataType.FLOAT)
+        if table.scale.size == 1:
+            scale = add.constant("weight_scale", table.scale.reshape(()))
+        else:
+            scale = add.node("Gather", [add.constant("weight_scale", table.scale), indices])
+        if table.group_size is not None and table.scale.size > 1:
+            groups = np.arange(table.codes.shape[1]) // table.group_size
+            scale = add.node("Gather", [scale, add.constant("groups", groups)], axis=-1)
+        editing.replace(lookup.outputs[0], add.node("Mul", [rows, scale]))
+
+    def _may_overflow(self, layer: ir.Node, weight: Codes, source: ActivationMark) -> bool:
+        """Whether some input could take an integer kernel's sum, with its bias, beyond int32."""
+        axis, number = _output_axis(layer), source.format.number
+        low, high = number.qmin - source.zero_point, number.qmax - source.zero_point
+        gain = self.mark.target.bias_gain(self.mark.format)
+        steps = np.zeros(1, np.int32)
+        if gain is not None and editing.operand(layer, 2) is not None:
+            weight = weight.scaled_up(gain)
+            if (bias := _constant_bias(layer, weight.codes.shape[axis])) is not None:
+                weight, steps = weight.with_bias(bias, source.scale, axis)
+        return weight.overflows(low, high, steps, axis)
+
     def _for_integer_kernel(
         self, add: Before, layer: ir.Node, weight: Codes, input_scale: float
     ) -> ir.Value:
         """The kernel takes int8, and a bias in steps that get finer as the codes get larger."""
-        layer.meta["on_integers"] = True
-        if layer.op_type == "MatMul":
-            _settle_added_bias(layer, weight.codes.shape[1])
+        layer.meta["is_exact"] = True
         axis, gain = _output_axis(layer), 1
         if editing.operand(layer, 2) is not None:
             gain = self.mark.target.bias_gain(self.mark.format) or 1
@@ -131,8 +170,7 @@ class _Weight:
     def _put_bias(
         self, add: Before, layer: ir.Node, weight: Codes, input_scale: float, axis: int
     ) -> Codes:
-        bias, channels = editing.constant(layer.inputs[2]), weight.codes.shape[axis]
-        if bias is None or bias.shape != (channels,) or not np.isfinite(bias).all():
+        if (bias := _constant_bias(layer, weight.codes.shape[axis])) is None:
             _add_bias_after(layer)
             return weight
         weight, steps = weight.with_bias(bias, input_scale, axis)
@@ -165,6 +203,24 @@ class _Weight:
 
     def _stored(self, add: Before, weight: Codes) -> ir.Value:
         return self.store.put(add, weight.codes, self.dtype)
+
+
+def _is_all_float8(source: ActivationMark | None, weight: WeightMark) -> bool:
+    numbers = [] if source is None else [source.format.number, weight.format.number]
+    return bool(numbers) and all(number.dtype.is_floating_point for number in numbers)
+
+
+def _is_lookup(reader: ir.Node, position: int, table: Codes) -> bool:
+    is_rows = reader.op_type == "Gather" and position == 0 and not reader.attributes.get_int("axis")
+    has_row_scales = table.scale.size == 1 or len(table.scale) == len(table.codes)
+    return is_rows and has_row_scales and table.codes.ndim == 2 and table.codes.dtype == np.int8
+
+
+def _constant_bias(layer: ir.Node, channels: int) -> np.ndarray | None:
+    """The layer's bias, if it has an int32 form."""
+    bias = editing.constant(layer.inputs[2])
+    is_plain = bias is not None and bias.shape == (channels,) and np.isfinite(bias).all()
+    return bias if is_plain else None
 
 
 def _has_integer_kernel(layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:

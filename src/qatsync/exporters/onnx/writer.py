@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qatsync.exporters.call import Call
 from qatsync.exporters.interface import METADATA_KEY
-from qatsync.exporters.onnx import axes, lowering, saving, sizes, tidy, verify
+from qatsync.exporters.onnx import axes, float_layers, lowering, saving, sizes, tidy, verify
 from qatsync.exporters.onnx.branches import ControlFlowError
 from qatsync.exporters.onnx.runtime import Exported
 from qatsync.exporters.onnx.trace import Trace, trace
@@ -128,6 +128,7 @@ class _Writer:
         required: bool,
     ) -> list[str]:
         notes = traced.marks.notes()
+        notes += float_layers.notes(self.call.model, traced.marks, traced.float_weights)
         if wanted and not axes.dynamic(traced.model):
             notes.append(
                 "the file takes only the example's shapes: the model needs these, or turns them "

@@ -1,28 +1,30 @@
-"""The arithmetic of a trace: it leaves a marker wherever training rounds, to be lowered later."""
+"""The arithmetic of a trace: it leaves a marker op wherever training rounds.
+
+The markers belong to no runtime. An exporter traces a call inside ``marking``, and then replaces
+each marker by what its runtime needs, from the mark that the marker's ``index`` points to.
+"""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import onnx_ir as ir
 import torch
-from onnxscript import opset21
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatsync.backends import dispatch
 from qatsync.formats import reference
 from qatsync.formats.reference import Clamp, Norm
 from qatsync.formats.scaled import ActivationFormat, StoredScales, WeightFormat
-from qatsync.ops.base import LayerCall
+from qatsync.ops.base import Keywords, LayerCall
 from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
 from qatsync.runtime.notices import some
 from qatsync.runtime.quantizer import Context, Quantizer, about_float_input, fits, scales_in
-from qatsync.runtime.state import Root
+from qatsync.runtime.state import Root, computing_with, roots
+from qatsync.runtime.tables import Tables
 from qatsync.targets import TARGETS
 from qatsync.targets.base import Target
-
-DOMAIN = "qatsync"
-ACTIVATION, WEIGHT = "Activation", "Weight"
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,14 @@ class WeightMark:
 
 
 class Marks:
-    """What the markers stand for. Each has its place in ``items`` as its attribute ``index``."""
+    """What the markers stand for. Each has its place in ``items`` as its ``index``."""
 
     def __init__(self) -> None:
         self.items: list[Any] = []
         self.without_range: dict[str, bool] = {}  # whether each has seen data, all of it zeros
         self.float_inputs: dict[str, str] = {}
         self.provisional: set[str] = set()
+        self.too_wide: set[str] = set()  # layers whose sums an integer kernel could not hold
         self.uncalibrated = False
         self._indices: dict[Any, int] = {}
 
@@ -84,6 +87,12 @@ class Marks:
                 f"{some(names)} saw only zeros, so the file has float there, as training does. "
                 "That costs only speed, and is to be expected of a dead ReLU or a zero query."
             )
+        if self.too_wide:
+            notes.append(
+                f"{some(sorted(self.too_wide))} add up so many products that an int32 could "
+                "overflow, so the file runs them in float, with the same values. That costs only "
+                "speed. Fewer inputs for each output, or fewer bits for their weights, avoid it."
+            )
         return notes
 
     def index(self, mark: ActivationMark | WeightMark) -> int:
@@ -93,24 +102,45 @@ class Marks:
         return self._indices[mark]
 
 
-# torch.onnx.ops.symbolic would lose the strides, which a later view may rely on.
 @torch.library.custom_op("qatsync::mark_activation", mutates_args=())
-def _mark_activation(x: Tensor, index: int) -> Tensor:
+def mark_activation(x: Tensor, index: int) -> Tensor:
+    """``x``, to be clamped and quantized. It keeps its strides, which a later view may rely on."""
     return x.clone()
 
 
-_mark_activation.register_fake(lambda x, index: torch.empty_like(x))
+@torch.library.custom_op("qatsync::mark_weight", mutates_args=())
+def mark_weight(weight: Tensor, index: int) -> Tensor:
+    """``weight``, to be quantized."""
+    return weight.clone(memory_format=torch.contiguous_format)
 
 
-def _activation_node(x: Any, index: int) -> Any:
-    marked: Any = opset21.Identity(x)
-    node = marked.producer()
-    node.domain, node.op_type, node.version = DOMAIN, ACTIVATION, 1
-    node.attributes["index"] = ir.AttrInt64("index", index)
-    return marked
+@torch.library.custom_op("qatsync::mark_folded", mutates_args=())
+def mark_folded(
+    weight: Tensor,
+    bias: Tensor | None,
+    mean: Tensor,
+    var: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    index: int,
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a layer whose weight is quantized, and then absorbs a batch norm."""
+    raise NotImplementedError("this marker has a shape and no values: replace it before running")
 
 
-TRANSLATIONS: dict[Any, Any] = {torch.ops.qatsync.mark_activation.default: _activation_node}
+mark_activation.register_fake(lambda x, index: torch.empty_like(x))
+mark_weight.register_fake(lambda weight, index: weight.new_empty(weight.shape))
+mark_folded.register_fake(lambda w, *_: (w.new_empty(w.shape), w.new_empty(w.shape[:1])))
+
+
+@contextmanager
+def marking(model: nn.Module, marks: Marks) -> Iterator[None]:
+    """Have the prepared models in ``model`` leave markers. Those that are disabled stay so."""
+    with ExitStack() as stack:
+        for root in roots(model):
+            if root._qatsync.quantizer is not None:
+                stack.enter_context(computing_with(root, Marking(root, marks)))
+        yield
 
 
 class Marking(Quantizer):
@@ -128,6 +158,9 @@ class Marking(Quantizer):
             for site, span in zip(plan.sites, root.qatsync_ranges, strict=False)
         ]
 
+    def enter(self, root: Tables, args: tuple[object, ...], kwargs: Keywords) -> None:
+        """This tracer is our own, so there is nothing to warn of."""
+
     def activation(
         self,
         context: Context,
@@ -143,7 +176,7 @@ class Marking(Quantizer):
             mark = ActivationMark(
                 site.name, self.target, site.format, scale, int(zero_point), clamp
             )
-            y = _mark_activation(x.float(), self.marks.index(mark)).to(x.dtype)
+            y = mark_activation(x.float(), self.marks.index(mark)).to(x.dtype)
             if not self._updates[site.row]:
                 self.marks.provisional.add(site.name)
         else:
@@ -170,14 +203,6 @@ class Marking(Quantizer):
         stored = self._stored[site.name] if fits(site, weight) else None
         eps = None if norm is None else norm.eps
         mark = WeightMark(site.name, self.target, site.format, eps, stored, id(context.root))
-        inputs = [weight] if norm is None else [weight, bias, *norm[:4]]
-        shapes = [weight.shape] if norm is None else [weight.shape, weight.shape[:1]]
-        outputs = torch.onnx.ops.symbolic_multi_out(
-            f"{DOMAIN}::{WEIGHT}",
-            inputs,
-            {"index": self.marks.index(mark)},
-            dtypes=[weight.dtype] * len(shapes),
-            shapes=shapes,
-            version=1,
-        )
-        return outputs[0], bias if norm is None else outputs[1]
+        if norm is None:
+            return mark_weight(weight, self.marks.index(mark)), bias
+        return mark_folded(weight, bias, *norm[:4], self.marks.index(mark))
