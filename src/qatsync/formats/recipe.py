@@ -28,6 +28,9 @@ class Recipe:
             have several stems and heads. Overrides come before it.
         embeddings: The format of embedding tables, whose channels are their rows. By default they
             stay in float.
+        placement: Which rules place the sites. Those of 1 never change, so that stored state keeps
+            loading. With 2, which ``tune`` sets, more of a model runs on integer kernels. It holds
+            for the whole model, and has no effect in an override.
     """
 
     weights: Weights = field(default_factory=Weights)
@@ -36,6 +39,7 @@ class Recipe:
     overrides: Mapping[str, "Recipe | None"] = field(default_factory=dict, hash=False)
     first_and_last: "Recipe | None" = None
     embeddings: Weights | None = None
+    placement: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.weights, Weights):
@@ -50,6 +54,8 @@ class Recipe:
             )
         if not 0 <= self.momentum <= 1:
             raise ValueError(f"momentum must be between 0 and 1, not {self.momentum}")
+        if self.placement not in (1, 2):
+            raise ValueError(f"placement must be 1 or 2, not {self.placement!r}")
         overrides = {glob: _override(glob, value) for glob, value in self.overrides.items()}
         object.__setattr__(self, "overrides", overrides)
         object.__setattr__(self, "first_and_last", _override("first_and_last", self.first_and_last))

@@ -66,7 +66,10 @@ class _Placement:
         self.pinned: dict[str, Stretch] = {}
         self.weights = self._weight_sites(pinned)
         formats = {key: self._activation_format(key) for key in self.nodes}
-        self.selection = Selection(self.nodes, formats, set(self.weights), target.quantizes_input)
+        rules = max(recipe.placement, target.least_placement)
+        self.selection = Selection(
+            self.nodes, formats, set(self.weights), target.quantizes_input, rules
+        )
         target.select(self.selection)
         self.selection.quantize_in_clamps()
         self.sites: list[ActivationSite] = []

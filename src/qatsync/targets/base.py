@@ -23,6 +23,7 @@ class Target:
     name: str
 
     signed_activations: ClassVar[bool] = True
+    least_placement: ClassVar[int] = 1  # only a target with older stored state needs the old rules
     exporter: ClassVar[str] = "onnx"  # the module of ``exporters`` that writes its files
 
     def for_model(self, model: nn.Module) -> Self:

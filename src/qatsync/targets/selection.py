@@ -15,6 +15,7 @@ class Selection:
     Args:
         formats: What the recipe gives the activations of each op; None for float.
         layers: The ops whose weights are quantized.
+        placement: The version of the rules, as in ``Recipe``.
     """
 
     def __init__(
@@ -23,8 +24,9 @@ class Selection:
         formats: Mapping[Key, ActivationFormat | None],
         layers: set[Key],
         quantizes_input: Callable[[Op], bool],
+        placement: int,
     ) -> None:
-        self.nodes, self.formats, self.layers = nodes, formats, layers
+        self.nodes, self.formats, self.layers, self.placement = nodes, formats, layers, placement
         self.folds = {key: norm for key in nodes if (norm := self._norm_after(key))}
         self.inputs = {
             Use(key, 0): fmt
