@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import qatsync
-from qatsync.exporters.onnx import codes, saving
+from qatsync.exporters.onnx import saving, weights
 from tests import models
 from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated
 
@@ -68,13 +68,13 @@ def test_checkpointed_layers(ship, path):
 
 
 def test_a_file_that_disagrees_gets_a_warning(ship, monkeypatch):
-    right = codes.Codes.of
+    right = weights.of_marker
 
     def a_tenth_too_large(*args):
-        weight = right(*args)
-        return dataclasses.replace(weight, scale=weight.scale * 1.1)
+        weight, bias = right(*args)
+        return dataclasses.replace(weight, scale=weight.scale * 1.1), bias
 
-    monkeypatch.setattr(codes.Codes, "of", a_tenth_too_large)
+    monkeypatch.setattr(weights, "of_marker", a_tenth_too_large)
     ship(_linear(), X, warns=["on the example, the file disagrees with the model: output"])
 
 

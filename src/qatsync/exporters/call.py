@@ -122,6 +122,17 @@ class Call:
         found = [p for p, leaf in trees.leaves(self._output) if isinstance(leaf, Tensor | Number)]
         return [f"output.{p}" if p[:1].isdigit() else p or "output" for p in found]
 
+    def names(
+        self, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+    ) -> tuple[list[str], list[str]]:
+        """Those of the file's inputs and outputs: the user's, or else the model's own."""
+        inputs = _names("input", inputs, self.paths)
+        own = [f"output.{name}" if name in inputs else name for name in self.output_paths()]
+        outputs = _names("output", outputs, own)
+        if both := set(inputs) & set(outputs):
+            raise ValueError(f"{', '.join(sorted(both))} cannot name both an input and an output")
+        return inputs, outputs
+
     def interface(self, input_names: Sequence[str], target: str) -> Interface:
         names = dict(zip(self.paths, input_names, strict=True))
         inputs = {path: names[source] for path, source in self._sources.items()}
@@ -188,3 +199,15 @@ def _check_output(output: Any) -> None:
             f"the model returns a {type(output).__name__}, in which export finds no tensor. "
             "Return tensors, in tuples, lists, dicts or dataclasses."
         )
+
+
+def _names(kind: str, given: Sequence[str] | None, own: list[str]) -> list[str]:
+    if given is None:
+        return own
+    if isinstance(given, str) or not all(isinstance(name, str) and name for name in given):
+        raise TypeError(f"{kind}_names must be a list of names, not {given!r}")
+    if len(given) != len(own) or len(set(given)) != len(own):
+        raise ValueError(
+            f"{kind}_names needs {len(own)} different names, for {', '.join(own)}; got {given!r}"
+        )
+    return list(given)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from qatsync import _trees as trees
@@ -81,6 +82,17 @@ def by_name(positional: list[str], args: Sequence[Any], kwargs: dict[str, Any]) 
     if twice := named.keys() & kwargs.keys():
         raise TypeError(f"got {', '.join(sorted(twice))} both by position and by name")
     return {**named, **kwargs}
+
+
+def as_input(value: Any, name: str, dtype: torch.dtype) -> Tensor:
+    """On the CPU, contiguous and in the file's type, if that loses nothing but precision."""
+    tensor = torch.as_tensor(value).detach()
+    # Integers for floats are most often images that were not normalised.
+    if tensor.is_floating_point() != dtype.is_floating_point or (
+        not dtype.is_floating_point and torch.promote_types(tensor.dtype, dtype) != dtype
+    ):
+        raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}")
+    return tensor.to("cpu", dtype).contiguous()
 
 
 def _same(a: Any, b: Any) -> bool:

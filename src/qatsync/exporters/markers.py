@@ -36,6 +36,14 @@ class ActivationMark:
     zero_point: int
     clamp: Clamp | None
 
+    def code_limits(self) -> tuple[float, float]:
+        """Rounding is monotonic, so clamping before it is clamping to the codes of the two ends."""
+        number = self.format.number
+        ends = torch.tensor(self.clamp or (-math.inf, math.inf), dtype=torch.float32)
+        codes = number.round(ends / self.scale) + self.zero_point
+        low, high = codes.clamp(number.qmin, number.qmax).tolist()
+        return low, high
+
 
 @dataclass(frozen=True)
 class WeightMark:
@@ -45,6 +53,14 @@ class WeightMark:
     eps: float | None  # of the batch norm to fold in
     stored: StoredScales | None = field(compare=False)
     model: int  # tells apart the sites of several prepared models
+
+
+def not_constant(mark: WeightMark) -> ValueError:
+    return ValueError(
+        f"the weight of {mark.name} depends on the input or its size, so it cannot be stored as "
+        "integers. Fix that size with dynamic_axes=, or keep the module in float with "
+        "Recipe(overrides=...)."
+    )
 
 
 class Marks:

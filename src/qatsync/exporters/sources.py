@@ -2,9 +2,13 @@
 
 import dis
 import inspect
+import io
 import linecache
+import logging
 import traceback
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr
 from types import FrameType
 from typing import NamedTuple
 
@@ -44,3 +48,26 @@ def is_deliberate(error: BaseException) -> bool:
     if last is None or error.__context__ is not None or not _is_users(last.tb_frame):
         return False
     return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
+def about_failure(error: BaseException) -> str:
+    return f"cannot export {failing_line(error) or 'the model'}: {first_cause(error)}"
+
+
+def first_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    reason = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {reason}"
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """torch logs pages about a failed trace, and prints the part of the graph that it has."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

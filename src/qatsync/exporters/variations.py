@@ -6,7 +6,7 @@ a runtime is right. So each input is made in two ways, and a file is at fault on
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,28 @@ class Axis(NamedTuple):
 
     def size(self, inputs: Sequence[Tensor]) -> int:
         return inputs[self.input].shape[self.dim]
+
+
+def as_asked(asked: Any, names: list[str], example: Sequence[Tensor]) -> dict[Axis, str | None]:
+    if not isinstance(asked, Mapping):
+        raise TypeError(f"dynamic_axes must be a dict such as {{{names[0]!r}: [0]}}, not {asked!r}")
+    axes: dict[Axis, str | None] = {}
+    for name, dims in asked.items():
+        if name not in names:
+            raise ValueError(f"dynamic_axes names {name!r}, but the inputs are {', '.join(names)}")
+        if not isinstance(dims, Collection):
+            raise TypeError(f"dynamic_axes[{name!r}] must be a list or a dict, not {dims!r}")
+        rank = example[names.index(name)].dim()
+        for dim in dims:
+            if not isinstance(dim, int) or not -rank <= dim < rank:
+                raise ValueError(f"dynamic_axes: {name} has {rank} axes, so no axis {dim!r}")
+            label = dims[dim] if isinstance(dims, Mapping) else None
+            axes[Axis(names.index(name), dim % rank)] = label
+    return axes
+
+
+def describe(axes: Collection[Axis], names: Sequence[str]) -> str:
+    return " and ".join(f"axis {dim} of {names[place]}" for place, dim in axes)
 
 
 def with_other_values(example: Sequence[Tensor]) -> Iterator[list[Tensor]]:

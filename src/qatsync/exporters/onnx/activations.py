@@ -1,10 +1,6 @@
 """Lowering activation markers to QuantizeLinear and DequantizeLinear."""
 
-import math
-
-import numpy as np
 import onnx_ir as ir
-import torch
 
 from qatsync.exporters.markers import ActivationMark, Marks
 from qatsync.exporters.onnx import editing
@@ -46,7 +42,7 @@ def _lower_marker(node: ir.Node, mark: ActivationMark) -> None:
     dtype = editing.data_type(mark.format.number)
     scale = add.constant("scale", mark.scale, ir.DataType.FLOAT)
     zero_point = add.constant("zero_point", mark.zero_point, dtype)
-    low, high = _code_limits(mark)
+    low, high = mark.code_limits()
     saturates = (low, high) == (dtype.min, dtype.max)
     # A clamp in float, between a kernel and its Q, would send that kernel back to float.
     on_codes = isinstance(mark.target, OnnxRuntime) and dtype == ir.DataType.UINT8
@@ -58,18 +54,6 @@ def _lower_marker(node: ir.Node, mark: ActivationMark) -> None:
         codes = add.node("Clip", [codes, *ends])
     editing.replace(node.outputs[0], _dequantize(add, [codes, scale, zero_point], mark))
     add.graph.remove(node, safe=True)
-
-
-def _code_limits(mark: ActivationMark) -> tuple[float, float]:
-    """Rounding is monotonic, so clamping before it is clamping to the codes of the two ends."""
-    number = mark.format.number
-    ends = np.array(mark.clamp or (-math.inf, math.inf), np.float32)
-    with np.errstate(over="ignore"):
-        codes = (
-            number.round(torch.from_numpy(ends / np.float32(mark.scale))).numpy() + mark.zero_point
-        )
-    low, high = codes.clip(number.qmin, number.qmax)
-    return float(low), float(high)
 
 
 def _clamp_floats(

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor
@@ -22,24 +21,6 @@ def by_default(example: Sequence[Tensor]) -> dict[Axis, str | None]:
         for position, x in enumerate(example)
         for dim in range(1 if x.dim() > 3 and x.is_floating_point() else x.dim())
     }
-
-
-def as_asked(asked: Any, names: list[str], example: Sequence[Tensor]) -> dict[Axis, str | None]:
-    if not isinstance(asked, Mapping):
-        raise TypeError(f"dynamic_axes must be a dict such as {{{names[0]!r}: [0]}}, not {asked!r}")
-    axes: dict[Axis, str | None] = {}
-    for name, dims in asked.items():
-        if name not in names:
-            raise ValueError(f"dynamic_axes names {name!r}, but the inputs are {', '.join(names)}")
-        if not isinstance(dims, Collection):
-            raise TypeError(f"dynamic_axes[{name!r}] must be a list or a dict, not {dims!r}")
-        rank = example[names.index(name)].dim()
-        for dim in dims:
-            if not isinstance(dim, int) or not -rank <= dim < rank:
-                raise ValueError(f"dynamic_axes: {name} has {rank} axes, so no axis {dim!r}")
-            label = dims[dim] if isinstance(dims, Mapping) else None
-            axes[Axis(names.index(name), dim % rank)] = label
-    return axes
 
 
 def grown(call: Call, axes: Collection[Axis]) -> list[Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qatsync.exporters import trees
-from qatsync.exporters.interface import METADATA_KEY, Interface
+from qatsync.exporters.interface import METADATA_KEY, Interface, as_input
 
 _DTYPES = {"float": "float32", "double": "float64"}  # the others have torch's names
 _TENSORRT = frozenset({"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"})
@@ -41,6 +41,7 @@ class Exported:
                 stacklevel=3,
             )
         self._inputs = {each.name: each for each in self.session.get_inputs()}
+        self.output_names = [each.name for each in self.session.get_outputs()]
         self._interface = interface or self._plain_interface()
 
     def _plain_interface(self) -> Interface:
@@ -96,14 +97,8 @@ def session_options(target: str, providers: Collection[str] = ()) -> onnxruntime
 
 
 def _as_array(value: Any, wanted: onnxruntime.NodeArg) -> np.ndarray:
-    tensor = torch.as_tensor(value).detach()
     name = wanted.type.removeprefix("tensor(").removesuffix(")")
-    dtype = getattr(torch, _DTYPES.get(name, name))
-    # Integers for floats are most often images that were not normalised.
-    if tensor.is_floating_point() != dtype.is_floating_point or (
-        not dtype.is_floating_point and torch.promote_types(tensor.dtype, dtype) != dtype
-    ):
-        raise TypeError(f"{wanted.name} must be {dtype}, not {tensor.dtype}")
+    tensor = as_input(value, wanted.name, getattr(torch, _DTYPES.get(name, name)))
     if tensor.dim() != len(wanted.shape) or any(
         isinstance(size, int) and size != given
         for size, given in zip(wanted.shape, tensor.shape, strict=True)
@@ -112,4 +107,4 @@ def _as_array(value: Any, wanted: onnxruntime.NodeArg) -> np.ndarray:
             f"{wanted.name} must have shape {wanted.shape}, not {list(tensor.shape)}; "
             "export's dynamic_axes= says which axes may vary"
         )
-    return tensor.to("cpu", dtype).contiguous().numpy()
+    return tensor.numpy()

@@ -1,10 +1,6 @@
 """Tracing a call into an ONNX graph with markers."""
 
-import io
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -37,7 +33,7 @@ class Trace(NamedTuple):
 def trace(call: Call, inputs: Sequence[Tensor], axes: Sequence[Sequence[int]]) -> Trace:
     """``axes`` of each input are left dynamic, unless the model needs them to have one size."""
     tracer = _Tracer(call, inputs, axes)
-    with _quiet():
+    with sources.quiet():
         with Recording() as recording:
             call.run(inputs)
         try:
@@ -105,21 +101,5 @@ def _explained(error: BaseException) -> ValueError:
     line = sources.failing_line(error)
     if isinstance(error, GuardOnDataDependentSymNode):
         return ControlFlowError(line, "what Python does there depends on the values in a tensor")
-    while error.__cause__ is not None:
-        error = error.__cause__
-    reason = str(error).strip().partition("\n")[0]
-    if reason.startswith("No ONNX function found"):
-        reason += _NO_ONNX_FORM
-    return ValueError(f"cannot export {line or 'the model'}: {type(error).__name__}: {reason}")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """torch logs pages about a failed trace, and prints the part of the graph that it has."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
+    problem = sources.about_failure(error)
+    return ValueError(problem + _NO_ONNX_FORM * ("No ONNX function found" in problem))

@@ -7,12 +7,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qatsync.exporters.markers import ActivationMark, Marks, WeightMark
+from qatsync.exporters.codes import Codes, of_marker
+from qatsync.exporters.markers import ActivationMark, Marks, WeightMark, not_constant
 from qatsync.exporters.onnx import activations, editing
-from qatsync.exporters.onnx.codes import Codes
 from qatsync.exporters.onnx.editing import Before
 from qatsync.exporters.onnx.marker_nodes import WEIGHT, mark_at
-from qatsync.formats import reference
 from qatsync.targets.onnxruntime import SAFE_WEIGHT, OnnxRuntime
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -27,33 +26,22 @@ def lower(model: ir.Model, marks: Marks) -> None:
 
 def _codes(node: ir.Node, mark: WeightMark) -> Codes:
     """The codes of a marker. If it folds a batch norm, this also puts in the bias."""
-    weight, *rest = (_tensor(value, mark) for value in node.inputs)
-    assert weight is not None
-    if mark.eps is None:
-        return Codes.of(weight, mark.format, mark.stored)
-    bias, mean, var, gamma, beta = [*rest, None, None][:5]
-    assert mean is not None
-    assert var is not None
-    factor, shift = reference.fold(bias, reference.Norm(mean, var, gamma, beta, mark.eps))
-    if not (factor.isfinite().all() and shift.isfinite().all()):
-        raise ValueError(f"the batch norm after {mark.name} divides by zero or is not finite")
-    editing.replace(node.outputs[1], Before(node, mark.name).constant("bias", shift.numpy()))
-    return Codes.of(weight, mark.format, mark.stored, factor)
+    codes, bias = of_marker(mark, [_tensor(value, mark) for value in node.inputs], _as_array)
+    if bias is not None:
+        editing.replace(node.outputs[1], Before(node, mark.name).constant("bias", bias.numpy()))
+    return codes
 
 
 def _tensor(value: ir.Value | None, mark: WeightMark) -> Tensor | None:
     if value is None:
         return None
     if (array := editing.constant(value)) is None:
-        raise ValueError(
-            f"the weight of {mark.name} depends on the input or its size, so it cannot be stored "
-            "as integers. Fix that size with dynamic_axes=, or keep the module in float with "
-            "Recipe(overrides=...)."
-        )
-    tensor = torch.from_numpy(array.astype(np.float32))
-    if not tensor.isfinite().all():
-        raise ValueError(f"the weight or batch norm of {mark.name} is not finite")
-    return tensor
+        raise not_constant(mark)
+    return torch.from_numpy(array.astype(np.float32))
+
+
+def _as_array(codes: Tensor) -> np.ndarray:
+    return ir.tensor(codes).numpy()
 
 
 class _Store:

@@ -6,24 +6,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qatsync.exporters import sizes, verify
 from qatsync.exporters.call import Call
 from qatsync.exporters.interface import METADATA_KEY
-from qatsync.exporters.onnx import axes, float_layers, lowering, saving, sizes, tidy, verify
+from qatsync.exporters.onnx import axes, float_layers, lowering, saving, tidy
 from qatsync.exporters.onnx.branches import ControlFlowError
 from qatsync.exporters.onnx.runtime import Exported
 from qatsync.exporters.onnx.trace import Trace, trace
 from qatsync.exporters.portable import borrowed
 from qatsync.exporters.saving import draft_of, release_memory
-from qatsync.exporters.variations import Axis
+from qatsync.exporters.variations import Axis, as_asked, describe
 from qatsync.runtime.state import roots
 
 _MENDING = (
     "\nThe model runs at that size, so it probably has an `if` on a shape, of which the file has "
     "only the example's side. Run that code always, or keep to sizes that the file takes."
-)
-_BUILT_IN = (
-    ". It may have a value built in that the model takes from its input outside torch, or keeps "
-    "from an earlier call."
 )
 
 
@@ -51,18 +48,14 @@ class _Writer:
     ) -> None:
         self.call, self.path = call, path
         self._file: Exported | None = None
-        self.inputs = _names("input", inputs, call.paths)
-        own = [f"output.{name}" if name in self.inputs else name for name in call.output_paths()]
-        self.outputs = _names("output", outputs, own)
-        if both := set(self.inputs) & set(self.outputs):
-            raise ValueError(f"{', '.join(sorted(both))} cannot name both an input and an output")
+        self.inputs, self.outputs = call.names(inputs, outputs)
 
     def write(self, dynamic_axes: Any) -> list[str]:
         try:
             if dynamic_axes is None:
                 notes = self.write_any_axes()
             else:
-                notes = self.write_axes(axes.as_asked(dynamic_axes, self.inputs, self.call.example))
+                notes = self.write_axes(as_asked(dynamic_axes, self.inputs, self.call.example))
         finally:
             self._close()
         return [*self.call.left_out(), *notes]
@@ -107,8 +100,8 @@ class _Writer:
         model, marks = traced.model, traced.marks
         if fixed := [axis for axis in required if axis not in axes.dynamic(model)]:
             raise ValueError(
-                f"{self._describe(fixed)} cannot be dynamic: the model needs one size there, or "
-                "turns the size into a Python int, as len(x) does and x.shape[0] does not"
+                f"{describe(fixed, self.inputs)} cannot be dynamic: the model needs one size "
+                "there, or turns the size into a Python int, as len(x) does and x.shape[0] does not"
             )
         lowering.lower(model, marks)
         tidy.name_ends(model, [*self.inputs, *self.outputs])
@@ -137,7 +130,9 @@ class _Writer:
         if fault is not None:
             notes.append(f"on the example, the file {fault.text}")
         elif (fault := verify.compare_on_other_values(file, self.call)) is not None:
-            notes.append(f"on other values than the example's, the file {fault.text}{_BUILT_IN}")
+            notes.append(
+                f"on other values than the example's, the file {fault.text}{verify.BUILT_IN}"
+            )
         else:
             notes += self._check_other_sizes(traced, file, required)
         axes.rename(traced.model, wanted)
@@ -148,7 +143,7 @@ class _Writer:
     def _check_other_sizes(self, traced: Trace, file: Exported, required: bool) -> list[str]:
         notes, dynamic = [], axes.dynamic(traced.model)
         for (group, size), fault in sizes.faults(file, self.call, dynamic, traced.beyond):
-            note = f"when {self._describe(group)} has size {size}, the file {fault.text}"
+            note = f"when {describe(group, self.inputs)} has size {size}, the file {fault.text}"
             if fault.silent and required:
                 raise ValueError(f"{note}. The model must take another path at that size.")
             if fault.silent:
@@ -158,18 +153,3 @@ class _Writer:
                 note += _MENDING
             notes.append(note)
         return notes
-
-    def _describe(self, group: Sequence[Axis]) -> str:
-        return " and ".join(f"axis {dim} of {self.inputs[place]}" for place, dim in group)
-
-
-def _names(kind: str, given: Sequence[str] | None, own: list[str]) -> list[str]:
-    if given is None:
-        return own
-    if isinstance(given, str) or not all(isinstance(name, str) and name for name in given):
-        raise TypeError(f"{kind}_names must be a list of names, not {given!r}")
-    if len(given) != len(own) or len(set(given)) != len(own):
-        raise ValueError(
-            f"{kind}_names needs {len(own)} different names, for {', '.join(own)}; got {given!r}"
-        )
-    return list(given)

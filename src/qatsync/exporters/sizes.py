@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from qatsync.exporters import verify
 from qatsync.exporters.call import Call
 from qatsync.exporters.guards import Probe
-from qatsync.exporters.onnx import verify
-from qatsync.exporters.onnx.runtime import Exported
 from qatsync.exporters.variations import Axis, tiled, with_size
 
 _LARGEST = 2049
@@ -24,7 +23,7 @@ class Trial(NamedTuple):
 
 
 def faults(
-    file: Exported, call: Call, dynamic: Mapping[Axis, str], beyond: Collection[Probe]
+    file: verify.File, call: Call, dynamic: Mapping[Axis, str], beyond: Collection[Probe]
 ) -> Iterator[tuple[Trial, verify.Fault]]:
     """Trials that the model takes and the file fails. Axes with a silent fault count as fixed."""
     fixed: set[Axis] = set()

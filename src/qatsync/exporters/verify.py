@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from qatsync.exporters.call import Call
-from qatsync.exporters.onnx.runtime import Exported
 from qatsync.exporters.variations import with_other_values
 from qatsync.formats.reference import Clamp
 from qatsync.ops.sites import ActivationSite
@@ -19,6 +18,18 @@ from qatsync.runtime.state import computing_with, roots
 _FLOAT_NOISE = 1e-3
 _MARGIN = 3
 _MOST_JITTERS = 8
+BUILT_IN = (
+    ". It may have a value built in that the model takes from its input outside torch, or keeps "
+    "from an earlier call."
+)
+
+
+class File(Protocol):
+    """An exported file on its runtime."""
+
+    output_names: list[str]
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]: ...
 
 
 class Fault(NamedTuple):
@@ -27,7 +38,7 @@ class Fault(NamedTuple):
 
 
 def compare(
-    file: Exported, call: Call, inputs: Sequence[Tensor], expected: Sequence[Tensor]
+    file: File, call: Call, inputs: Sequence[Tensor], expected: Sequence[Tensor]
 ) -> Fault | None:
     """How the file differs from the model, if by more than rounding explains.
 
@@ -49,12 +60,12 @@ def compare(
     if not unexplained:
         return None
     place = max(unexplained, key=errors.__getitem__)
-    name = file.session.get_outputs()[place].name
+    name = file.output_names[place]
     by = "in shape or in what is finite" if math.isinf(errors[place]) else f"by {errors[place]:.1%}"
     return Fault(f"disagrees with the model: {name} differs {by}", silent=True)
 
 
-def compare_on_any(file: Exported, call: Call, made_up: Iterable[list[Tensor]]) -> Fault | None:
+def compare_on_any(file: File, call: Call, made_up: Iterable[list[Tensor]]) -> Fault | None:
     """The first fault, unless the file is right on one of these inputs that the model takes."""
     faults = []
     for inputs in made_up:
@@ -67,11 +78,15 @@ def compare_on_any(file: Exported, call: Call, made_up: Iterable[list[Tensor]]) 
     return faults[0] if faults else None
 
 
-def compare_on_other_values(file: Exported, call: Call) -> Fault | None:
+def compare_on_other_values(file: File, call: Call) -> Fault | None:
     """Finds a file that has the example, or something computed from it, built in."""
     made_up = with_other_values(call.example)
     new = (inputs for inputs in made_up if not all(map(torch.equal, inputs, call.example)))
     return compare_on_any(file, call, new)
+
+
+def is_close(actual: Tensor, expected: Tensor) -> bool:
+    return _distance(actual, expected) <= _FLOAT_NOISE
 
 
 def _is_void(outputs: Sequence[Tensor]) -> bool:

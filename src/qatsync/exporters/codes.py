@@ -1,13 +1,15 @@
 """The integers that a file stores for a layer."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-import onnx_ir as ir
 from torch import Tensor
 
-from qatsync.formats.scaled import SMALLEST_SCALE, StoredScales, WeightFormat
+from qatsync.exporters.markers import WeightMark
+from qatsync.formats import reference
+from qatsync.formats.scaled import SMALLEST_SCALE
 from qatsync.runtime.weights import QuantizedWeight
 
 # Half of int32, which leaves the other half for the products that are added to it.
@@ -21,27 +23,6 @@ class Codes:
     codes: np.ndarray
     scale: np.ndarray
     group_size: int | None = None
-
-    @classmethod
-    def of(
-        cls,
-        weight: Tensor,
-        grid: WeightFormat,
-        stored: StoredScales | None,
-        factor: Tensor | None = None,
-    ) -> Self:
-        """What training computes with. ``factor`` is that of a folded batch norm."""
-        rounded = QuantizedWeight.of("", weight, grid, stored)
-        codes, scale = rounded.codes, rounded.scales
-        if factor is not None:
-            factor = factor.view(-1, *[1] * (weight.dim() - 1))
-            scale = scale * factor
-            if not grid.full_range:  # whose lowest code has no opposite
-                codes, scale = (
-                    grid.number.encode(codes.float() * factor.sign()),
-                    scale.abs().clamp(min=SMALLEST_SCALE),
-                )
-        return cls(ir.tensor(codes.contiguous()).numpy(), scale.numpy(), grid.group_size)
 
     def transposed(self, order: list[int]) -> Self:
         return replace(self, codes=self.codes.transpose(order), scale=self.scale.transpose(order))
@@ -75,3 +56,32 @@ class Codes:
             codes = np.rint(codes * np.where(is_zero, 0, self.scale) / scale).astype(np.int8)
         steps = np.rint(bias / (np.float32(input_scale) * scale)).astype(np.int32)
         return replace(self, codes=codes, scale=scale), steps.reshape(-1)
+
+
+def of_marker(
+    mark: WeightMark,
+    operands: Sequence[Tensor | None],
+    as_array: Callable[[Tensor], np.ndarray] = Tensor.numpy,
+) -> tuple[Codes, Tensor | None]:
+    """What training computes with, and the bias if the marker folds a batch norm.
+
+    Args:
+        as_array: For codes of a type that NumPy itself does not have, such as FP8.
+    """
+    if not all(each is None or each.isfinite().all() for each in operands):
+        raise ValueError(f"the weight or batch norm of {mark.name} is not finite")
+    weight, bias, mean, var, gamma, beta = [*operands, *[None] * 5][:6]
+    assert weight is not None
+    fmt, shift = mark.format, None
+    rounded = QuantizedWeight.of("", weight, fmt, mark.stored)
+    codes, scale = rounded.codes, rounded.scales
+    if mark.eps is not None and mean is not None and var is not None:
+        factor, shift = reference.fold(bias, reference.Norm(mean, var, gamma, beta, mark.eps))
+        if not (factor.isfinite().all() and shift.isfinite().all()):
+            raise ValueError(f"the batch norm after {mark.name} divides by zero or is not finite")
+        factor = factor.view(-1, *[1] * (weight.dim() - 1))
+        scale = scale * factor
+        if not fmt.full_range:  # whose lowest code has no opposite
+            codes = fmt.number.encode(codes.float() * factor.sign())
+            scale = scale.abs().clamp(min=SMALLEST_SCALE)
+    return Codes(as_array(codes.contiguous()), scale.numpy(), fmt.group_size), shift
