@@ -38,7 +38,8 @@ _SIZES = {
 def tiny(kind="llama", dtype=torch.float32, **settings):
     """With norms and biases that are not 1 and 0, so that losing one shows."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_SIZES | settings)
+    sizes = {k: v for k, v in _SIZES.items() if (kind, k) != ("falcon", "head_dim")}
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():
         for parameter in model.parameters():

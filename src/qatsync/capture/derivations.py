@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import operator
 import pickle
 from typing import Any
 
@@ -15,6 +16,8 @@ from qatsync._trees import ATOMS, tensors_in
 from qatsync.ops.weight_sources import Computed, Expression, Stored, WeightSource
 
 _PLAIN = ATOMS | {slice, type(...), torch.Size, torch.layout, torch.memory_format}
+# A property's getter cannot be pickled, and so could not be repeated.
+_GETTERS = {getattr(Tensor, name).__get__: operator.attrgetter(name) for name in ("T", "mT")}
 
 
 class Derivations:
@@ -36,6 +39,7 @@ class Derivations:
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call a torch function, and note its results if all of its tensors are known."""
+        func = _GETTERS.get(func, func)
         inputs = tensors_in((args, kwargs))
         known = {id(tensor): self._of(tensor) for tensor in inputs}
         version = tensor_version(inputs[0]) if inputs else None

@@ -205,7 +205,7 @@ def _save_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if len(keys) == 1:
         (folder / "0.part").rename(folder / "model.safetensors")
         return
-    files = {}
+    files: dict[str, str] = {}
     for index, held in enumerate(keys):
         name = f"model-{index + 1:05}-of-{len(keys):05}.safetensors"
         (folder / f"{index}.part").rename(folder / name)

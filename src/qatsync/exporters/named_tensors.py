@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qatsync.ops import adapters
 from qatsync.ops.weight_sources import Stored, WeightSource, attribute
 from qatsync.runtime.state import roots
 from qatsync.runtime.weights import QuantizedWeight, quantized_weights
@@ -17,6 +18,8 @@ def language_model(model: nn.Module) -> Any:
     root, *others = roots(model)
     if others:
         raise ValueError("this model holds several prepared ones; export each by itself")
+    if any(map(adapters.learns_prompts, model.modules())):
+        raise ValueError("this model has learned prompts, for which its file has no place")
     return root
 
 
@@ -43,7 +46,14 @@ def named_tensors(root: Any) -> Named:
             yield weight.name, weight
     held: dict[int, Tensor] = {}
     for key in layout_of(root).tensors:
-        if key not in done and id(tensor := attribute(root, key)) not in held:
+        path, _, name = key.rpartition(".")
+        owner = attribute(root, path)
+        tensor = getattr(adapters.inner(owner), name)
+        if key in done:
+            continue
+        if adapters.is_adapter(owner) and adapters.active_names(owner):
+            yield key, _read(root, key)
+        elif id(tensor) not in held:
             held[id(tensor)] = tensor
             yield key, _read(root, key)
 

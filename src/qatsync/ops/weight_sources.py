@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._torch_private import tree_leaves, tree_map
+from qatsync.ops import adapters
 
 
 class StaleSource(ValueError):
@@ -32,11 +33,25 @@ class Stored:
 
     def read(self, model: nn.Module, known: dict[int, Tensor]) -> Tensor:
         path, _, name = self.key.rpartition(".")
-        tensor, owner = attribute(model, self.key), attribute(model, path)
+        if adapters.is_adapter(owner := attribute(model, path)):
+            return self._read_merged(model, owner, known)
+        tensor = attribute(model, self.key)
         # Pruning leaves a plain tensor in the parameter's place, which only a forward renews.
         if not isinstance(tensor, Tensor) or (self.is_parameter and name in vars(owner)):
             raise StaleSource(f"{self.key} is no longer a parameter")
         return tensor
+
+    def _read_merged(
+        self, model: nn.Module, adapter: nn.Module, known: dict[int, Tensor]
+    ) -> Tensor:
+        path, _, name = self.key.rpartition(".")
+        paths = {module: inside for inside, module in adapter.named_modules(prefix=path)}
+
+        def read(module: nn.Module, key: str) -> Tensor:
+            return Stored(f"{paths[module]}.{key}", self.is_parameter).read(model, known)
+
+        low_ranks = adapters.low_ranks(adapters.chain(adapter), name, read)
+        return adapters.merged(read(adapters.inner(adapter), name), low_ranks)
 
 
 @dataclass(frozen=True)

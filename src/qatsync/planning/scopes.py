@@ -13,7 +13,7 @@ _IN_FLOAT = OpPlan("")
 _LAYER_KINDS = {op.kind for op in OPS.values() if op.is_layer}
 _ALL_IN_FLOAT = Table({kind: Series((_IN_FLOAT,), frozenset(), 1) for kind in sorted(_LAYER_KINDS)})
 _LENDING_KINDS = {*_LAYER_KINDS, "batch_norm"}
-_TRAIN_ONLY = Scope(_ALL_IN_FLOAT, _ALL_IN_FLOAT)
+IN_FLOAT = Scope(_ALL_IN_FLOAT, _ALL_IN_FLOAT)
 _UNSEEN = "was called in a way that prepare did not see, so this call"
 
 
@@ -48,7 +48,7 @@ class _Scopes:
     def from_elsewhere(self, name: str) -> Scope:
         """The scope of a module that is called from a place that prepare did not see."""
         if not self.uses[name]:
-            return _TRAIN_ONLY if name in self.graph.train_modules else Scope()
+            return IN_FLOAT if name in self.graph.train_modules else Scope()
         first = self.at(self.uses[name][0])
         if not name or not self._has_sites_per_use(name):
             return first

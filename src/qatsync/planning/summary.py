@@ -49,8 +49,8 @@ def list_layers(
         if op.weight is not None:
             layers.append(Layer(op.name, node.macs))
         elif node.op.is_layer or node.why_float:
-            reason = node.why_float or reasons.get(key, "the recipe keeps it in float")
-            layers.append(Layer(op.name, node.macs, reason))
+            why = node.why_float or reasons.get(key, "the recipe keeps it in float")
+            layers.append(Layer(op.name, node.macs, why))
         listed.update(*(source.parameters for source in node.weights))
     evaluated = {module_of(path) for path in graph.eval_calls}
     for name in graph.matrices:

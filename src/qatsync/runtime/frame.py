@@ -8,12 +8,12 @@ from torch import Tensor
 from qatsync import _torch_private as private
 from qatsync.formats.reference import Clamp
 from qatsync.interception import modes
-from qatsync.ops.base import LayerCall, Op, WeightedOp
+from qatsync.ops.base import Keywords, LayerCall, Op, WeightedOp
 from qatsync.ops.norm import BatchNorm
 from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
 from qatsync.ops.table import OPS
 from qatsync.planning.plan import ModulePlan, Scope
-from qatsync.runtime import batch_norm, folding, recompute
+from qatsync.runtime import batch_norm, folding, frozen_linear, recompute
 from qatsync.runtime.changes import note_trained
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.notices import CALL_REFRESH
@@ -67,10 +67,13 @@ class Frame(ModuleCall):
         if self.state.quantizer is not None:
             if plan.weight is not None and self.root.training:
                 note_trained(self.state.plan.token, plan.weight.name)
-            return self._noted(op, plan, bound, op.run(self, plan, func, bound, rest))
+            return self._noted(op, plan, bound, self._run_planned(op, plan, func, bound, rest))
         if plan.weight is not None and isinstance(op, WeightedOp) and op.has_one_weight:
             bound[op.weight] = self._tied_to_deltas(bound[op.weight])
         return func(*bound, **rest)
+
+    def _run_planned(self, op: Op, plan: OpPlan, func: Any, args: list[Any], rest: Keywords) -> Any:
+        return op.run(self, plan, func, args, rest)
 
     def _tied_to_deltas(self, weight: Tensor) -> Tensor:
         """In float too, the log-scale deltas need a gradient: DDP waits for every parameter's."""
@@ -104,6 +107,8 @@ class Frame(ModuleCall):
         assert quantizer is not None
         if plan.fold is not None:
             return folding.defer(self, quantizer, plan.fold, call)
+        if frozen_linear.takes(self, call):
+            return self.quantize(plan.output, frozen_linear.run(self, call))
         output = quantizer.layer(self, call, None)
         return output if plan.output is None else quantizer.activation(self, plan.output, output)
 

@@ -12,6 +12,7 @@ from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.planning.plan import ModulePlan
 from qatsync.runtime import changes, fast_path
+from qatsync.runtime.adapted import AdaptedFrame
 from qatsync.runtime.float_input_check import FloatInputCheck
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.freezing import hold_norm, warn_of_reset
@@ -44,7 +45,8 @@ def run(
     else:
         state, scope = parent.state, parent.scope_of(module_plan)
     table = scope.train if module.training else scope.eval
-    frame = Frame(module, module_plan.name, root, state, table, parent)
+    kind = AdaptedFrame if parent is not None and parent.adapting else Frame
+    frame = kind(module, module_plan.name, root, state, table, parent)
     if name != "forward":
         frame.counts = dict(table.entries.get(name, {}))
     if parent is None and torch.compiler.is_compiling():

@@ -39,6 +39,7 @@ class ModuleCall(ModuleMode):
         self.input_check: FloatInputCheck | None = None if parent is None else parent.input_check
         self.counts: dict[str, int] = {}  # of each kind of op, and each child's calls, so far
         self.sees_callers = True  # whether a hook or a checkpoint could come between it and an op
+        self.adapting: list[nn.Module] = []  # PEFT's wrappers around the child that it is calling
         self.checkpointed = False  # whether this forward has itself opened a checkpoint
         self.traced_layer: tuple[Tensor, DeferredLayer] | None = None
 

@@ -12,8 +12,10 @@ from torch import nn
 from qatsync import _torch_private as private
 from qatsync.capture.preserve import WANTED_MODE
 from qatsync.interception.forwards import can_wrap
+from qatsync.ops import adapters
 from qatsync.planning.plan import ModulePlan, Scope
-from qatsync.runtime import changes, graph_modules, methods
+from qatsync.planning.scopes import IN_FLOAT
+from qatsync.runtime import adapter_forward, changes, graph_modules, methods
 from qatsync.runtime.freezing import hold_norm
 from qatsync.runtime.method import Method, methods_of
 from qatsync.runtime.notices import warn_once
@@ -22,6 +24,8 @@ from qatsync.runtime.tables import follow_ranges
 
 # On a module that has taken the place of one with other weights, until the model is refreshed.
 REPLACED = "_qatsync_replaced"
+# On an adapter of PEFT's that has qatsync's forward, even if others wrap that since.
+ADOPTED = "_qatsync_adopted"
 
 
 def patch(root: Root) -> None:
@@ -52,6 +56,7 @@ def unpatch(root: Root) -> None:
             hold_norm(module, False)
             attributes.pop(private.SYNC_NORM_CHECK, None)
         attributes.pop(REPLACED, None)
+        attributes.pop(ADOPTED, None)
 
 
 @contextmanager
@@ -104,7 +109,11 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         return
     _, root, outer, *_ = vars(parent)[MARK].args
     old = private.child_module(parent, name)
+    if adapters.is_adapter(new) and is_prepared(adapters.inner(new)):
+        return _adopt_adapter(new, root)
     _take_copies(new, root)
+    if adapters.holds_copies(new) and old is not None and is_prepared(old):
+        _share_plans(old, new, root)
     changes.edited.add(root)
     if old is not None and is_prepared(old) and not is_prepared(new) and _alike(old, new):
         if WANTED_MODE in vars(old):
@@ -116,6 +125,25 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         if not is_prepared(module):
             # A wrapper has the name of what it wraps, but must not be taken for it.
             _wrap(module, root, ModulePlan(f"{path} (new)", Scope()))
+
+
+def _adopt_adapter(layer: nn.Module, root: Root) -> None:
+    """The layer inside keeps its sites, and the adapter's own modules need none."""
+    adapters.check(layer)
+    name = vars(adapters.inner(layer))[MARK].args[2].name
+    for each in adapters.chain(layer):
+        if ADOPTED not in vars(each):
+            plan = ModulePlan(f"{name} (adapter)", IN_FLOAT)
+            _override(each, root, plan, "forward", adapter_forward.run)
+            vars(each)[ADOPTED] = True
+
+
+def _share_plans(prepared: nn.Module, holder: Any, root: Root) -> None:
+    """Only one of PEFT's copies of a module was in the model when that was prepared."""
+    for twin in (holder.original_module, *holder.modules_to_save.values()):
+        for known, module in zip(prepared.modules(), twin.modules(), strict=False):
+            if is_prepared(known) and not is_prepared(module):
+                _wrap(module, root, vars(known)[MARK].args[2])
 
 
 def _take_copies(new: nn.Module, root: Root) -> None:

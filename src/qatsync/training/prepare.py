@@ -12,10 +12,11 @@ from qatsync.data_parallel.wrappers import unwrap
 from qatsync.distributed.workers import Workers
 from qatsync.formats.recipe import Recipe, check_overrides
 from qatsync.interception.forwards import can_wrap
+from qatsync.ops import adapters
 from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
 from qatsync.planning.summary import Summary
-from qatsync.runtime import patching, state_dict
+from qatsync.runtime import patching, peft_state_dict, state_dict
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.replanning import size_messages
 from qatsync.runtime.state import Root, State, is_prepared
@@ -57,20 +58,23 @@ def prepare(
             all processes, once ``torch.distributed`` is initialised.
         alone: This process trains the model by itself, whatever others there are.
     """
-    root = unwrap(model)
-    runtime = get_target(target).for_model(root)
-    chosen = runtime.recipe(recipe)
+    root = adapters.without_peft(unwrap(model))
     if alone and process_group is not None:
         raise ValueError("pass process_group or alone=True, not both")
     workers = Workers(process_group, alone)
-    with unshared(root):
-        check_model(root, more_examples)
-        agreement.check_same_model(root, chosen, runtime, workers)
-        check_overrides(chosen, (name for name, _ in root.named_modules()))
-        plan = capture_and_plan(root, [example, *more_examples], chosen, runtime, workers)
-        ddp.check_wrappers(model, plan)
+    with adapters.set_aside(root):
+        runtime = get_target(target).for_model(root)
+        chosen = runtime.recipe(recipe)
+        with unshared(root):
+            check_model(root, more_examples)
+            agreement.check_same_model(root, chosen, runtime, workers)
+            check_overrides(chosen, (name for name, _ in root.named_modules()))
+            plan = capture_and_plan(root, [example, *more_examples], chosen, runtime, workers)
+            ddp.check_wrappers(model, plan)
+        with torch.inference_mode(False):
+            _apply(cast(Root, root), plan, workers)
     with torch.inference_mode(False):
-        _apply(cast(Root, root), plan, workers)
+        peft_state_dict.attach(unwrap(model), cast(Root, root))
         ddp.adopt_wrappers(model)
     return model
 

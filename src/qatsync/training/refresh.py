@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from qatsync.capture.graph import module_of
+from qatsync.ops import adapters
 from qatsync.planning.matching import changed_modules
 from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
@@ -31,6 +32,11 @@ def refresh(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()
     if others:
         raise ValueError("this model holds several prepared ones; refresh each with its example")
     check_idle(root, "refresh a model")
+    with adapters.set_aside(root):
+        return _refresh(root, example, more_examples)
+
+
+def _refresh(root: Root, example: Any, more_examples: Iterable[Any]) -> list[str]:
     state, old = root._qatsync, root._qatsync.plan
     replaced = {name for name, module in root.named_modules() if patching.REPLACED in vars(module)}
     with patching.unpatched(root), unshared(root):
@@ -67,13 +73,13 @@ def _warn(root: Root, uncalibrated: list[str], unpinned: list[str]) -> None:
             f"qatsync: {len(uncalibrated)} of {len(root._qatsync.plan.sites)} sites see other "
             f"tensors than before, and have only the example's ranges: {some(uncalibrated)}. Run "
             "some batches inside `with qatsync.calibrate(model):`.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if unpinned:
         warnings.warn(
             f"qatsync: the weights of {some(unpinned)} have changed, so their scales are no longer "
             "pinned, and they are rounded afresh",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

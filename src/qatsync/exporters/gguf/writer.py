@@ -55,9 +55,9 @@ def _add_tensors(file: gguf.GGUFWriter, root: Any, tensors: Named) -> None:
     for key, tensor in tensors:
         data, kind = _encoded(key, tensor, file.arch)
         if key == f"{layout.embedding}.weight":
-            embedding = hashlib.sha256(data).digest()
+            embedding = hashlib.sha256(data.data).digest()
         elif key == f"{layout.head}.weight":
-            if hashlib.sha256(data).digest() == embedding:
+            if hashlib.sha256(data.data).digest() == embedding:
                 continue  # llama.cpp then takes the embedding
             check_architecture(root, tied=False)
         if (name := names.get_name(key, try_suffixes=(".weight", ".bias"))) is None:

@@ -1,0 +1,64 @@
+"""What qatsync puts in the place of the forward of PEFT's adapters."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from qatsync.interception import modes
+from qatsync.ops import adapters
+from qatsync.planning.plan import ModulePlan
+from qatsync.runtime import methods
+from qatsync.runtime.frame import Frame
+from qatsync.runtime.state import MARK, Root
+
+
+def run(
+    layer: Any, root: Root, plan: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """A layer in float runs as PEFT has it. Any other is called as if there were no wrapper."""
+    outer = modes.current()
+    parent = outer if isinstance(outer, Frame) and outer.root is root else None
+    state = root._qatsync if parent is None else parent.state
+    must_unmerge = layer.disable_adapters and layer.merged
+    if state.quantizer is None or must_unmerge or not _is_quantized(layer.get_base_layer()):
+        return methods.run(layer, root, plan, name, shadowed, *args, **kw)
+    # In a frame of the adapter's own, which keeps its ops from counting as the caller's.
+    in_frame = functools.partial(methods.run, layer, root, plan, name)
+    if parent is None:
+        output = in_frame(functools.partial(_run_base, layer), *args, **kw)
+    else:
+        output = _run_base(layer, *args, **kw)
+    for adapter in adapters.active_names(layer) if layer.training else ():
+        if isinstance(layer.lora_dropout[adapter], nn.Dropout) and adapter in layer.lora_A:
+            output = in_frame(functools.partial(_with_dropout, layer, adapter), args[0], output)
+    return output
+
+
+def _is_quantized(base: nn.Module) -> bool:
+    tables = vars(base)[MARK].args[2].scope.eval.ops
+    return any(
+        op is not None and op.weight is not None for ops in tables.values() for op in ops.items
+    )
+
+
+def _run_base(layer: Any, /, *args: Any, **kw: Any) -> Any:
+    if kw.pop("adapter_names", None) is not None:
+        raise ValueError(
+            "qatsync cannot take adapter_names=, since each adapter has its own rounded weights. "
+            "Use set_adapter, and a batch for each."
+        )
+    frame = modes.current()
+    frame.adapting = [each for each in adapters.chain(layer) if adapters.active_names(each)]
+    try:
+        return layer.get_base_layer()(*args, **kw)
+    finally:
+        frame.adapting = []
+
+
+def _with_dropout(layer: Any, name: str, x: Tensor, output: Tensor) -> Tensor:
+    """What dropout changes in the adapter's output. Without rounding, this is float LoRA."""
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    x = x.to(down.weight.dtype)
+    noise = up(down(layer.lora_dropout[name](x) - x) * layer.scaling[name])
+    return (output + noise).to(output.dtype)
