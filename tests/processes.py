@@ -46,18 +46,38 @@ def wait_for_all(folder, event):
         time.sleep(0.02)
 
 
+def sharing_gpus(rank, world_size):
+    """The environment in which real NCCL ranks run on fewer GPUs than there are ranks.
+
+    NCCL refuses two ranks on one GPU of one host. So each claims a host of its own, and they talk
+    over loopback.
+    """
+    if torch.cuda.device_count() >= world_size:
+        return {}
+    return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
 def _rank_main(rank, world_size, folder, backend, fn, args):
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 
     def connect():
         store = f"file://{folder}/store"
-        dist.init_process_group(backend or "gloo", store, GROUP_TIMEOUT, world_size, rank)
+        # With a device, as Lightning passes one, new groups are split off the first communicator.
+        device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else None
+        dist.init_process_group(
+            backend or "gloo", store, GROUP_TIMEOUT, world_size, rank, device_id=device
+        )
         wait_for_all(folder, "connected")
 
     try:
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            # After a fault, torch's watchdog would linger for a minute to write its logs.
+            os.environ.update(
+                sharing_gpus(rank, world_size), TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="1"
+            )
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+            torch.backends.cudnn.allow_tf32 = False
         if backend is not None:
             connect()
         result = fn(rank, *args) if backend is not None else fn(rank, connect, *args)

@@ -2,9 +2,12 @@
 
 import contextlib
 import inspect
+import traceback
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -14,6 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import qatsync
 from tests.models import Residual
+from tests.processes import Failure, run_ranks
 
 BATCH = 12
 
@@ -142,6 +146,11 @@ def state_of(model):
     }
 
 
+def codes_of(model):
+    weights = qatsync.quantized_weights(model)
+    return {weight.name: (weight.codes.double().cpu(), weight.scales.cpu()) for weight in weights}
+
+
 def stacked(states):
     return {key: torch.stack([state[key] for state in states]) for key in states[0]}
 
@@ -177,6 +186,60 @@ def once(fn):
         return outcomes[args]
 
     return cached
+
+
+class Setup(NamedTuple):
+    backend: str
+    size: int
+
+    @property
+    def device(self):
+        return "cuda" if self.backend == "nccl" else "cpu"
+
+
+def setups(gloo=(2,), nccl=(2, 4)):
+    """Runs a test on each of these numbers of ranks."""
+    found = [pytest.param(Setup("gloo", n), id=f"gloo-{n}") for n in gloo]
+    found += [pytest.param(Setup("nccl", n), id=f"nccl-{n}", marks=pytest.mark.cuda) for n in nccl]
+    return pytest.mark.parametrize("setup", found)
+
+
+class Cases:
+    """Functions ``fn(device)`` that share one start of the ranks, since that is what takes time."""
+
+    def __init__(self):
+        self._functions = []
+        self._ranks = once(self._run)
+
+    def __call__(self, fn):
+        self._functions.append(fn)
+        return fn
+
+    def _run(self, setup):
+        arguments = self._functions, setup.device
+        return run_ranks(_run_cases, setup.size, *arguments, backend=setup.backend)
+
+    def results(self, fn, setup):
+        """What ``fn`` returned on each rank."""
+        found = [rank[fn.__name__] for rank in self._ranks(setup)]
+        for result in found:
+            assert not isinstance(result, Failure), result.traceback
+        return found
+
+
+def _run_cases(_rank, functions, device):
+    results = {}
+    for fn in functions:
+        try:
+            results[fn.__name__] = fn(device)
+        except Exception as error:
+            results[fn.__name__] = Failure(str(error), traceback.format_exc())
+            traceback.print_exc()  # the other ranks may now wait for this one in vain
+    return results
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def collectives(action):

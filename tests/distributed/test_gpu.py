@@ -1,4 +1,4 @@
-"""NCCL with one rank, two gloo ranks on one GPU, and NCCL on two GPUs where there are two."""
+"""NCCL with 1, 2 and 4 ranks, which share GPUs where there are fewer, and gloo on a GPU."""
 
 import traceback
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import qatsync
-from qatsync.distributed import messages
 from qatsync.distributed.workers import Workers
 from tests.distributed import norms
 from tests.distributed.helpers import (
@@ -23,17 +22,28 @@ from tests.distributed.helpers import (
     train,
     train_step,
 )
-from tests.processes import Failure, run_ranks
+from tests.processes import run_ranks
 
 pytestmark = pytest.mark.cuda
 
-SETUPS = {"nccl-1": ("nccl", 1), "gloo-2": ("gloo", 2), "nccl-2": ("nccl", 2)}
-NORMS = {1: norms.cases((12,), (12,)), 2: norms.cases((5, 7), (0, 12))}
+SETUPS = {
+    "nccl-1": ("nccl", 1),
+    "gloo-2": ("gloo", 2),
+    "nccl-2": ("nccl", 2),
+    "nccl-4": ("nccl", 4),
+}
+_NCCL = [name for name in SETUPS if "nccl" in name]
+NORMS = {
+    1: norms.cases((12,), (12,)),
+    2: norms.cases((5, 7), (0, 12)),
+    4: norms.cases((1, 2, 4, 5), (0, 12, 0, 0)),
+}
 RUNS = {
     "ddp": Run(steps=5, device="cuda"),
     "ddp-w4a4": Run(recipe="w4a4", steps=3, device="cuda"),
     "ddp-float32": Run(steps=1, dtype=torch.float32, device="cuda"),
     "compiled": Run(compile="aot_eager", steps=2, device="cuda"),
+    "fsdp": Run("fsdp", steps=3, device="cuda"),
     "fsdp-w4a4": Run("fsdp", "w4a4", steps=3, device="cuda"),
 }
 _GLOO_RUNS = ("ddp", "ddp-w4a4", "ddp-float32")
@@ -81,7 +91,7 @@ def statistics_after(graphed):
 def joined(rank):
     model, wrapped, optimizer = build(_JOINED)
     with wrapped.join():
-        for step in range(3 - 2 * rank):
+        for step in range(3 - 2 * (rank % 2)):
             train_step(wrapped, optimizer, _JOINED, step)
     return state_of(model)
 
@@ -115,9 +125,6 @@ def _ranks(setup):
 
 
 def results(setup, name):
-    backend, size = SETUPS[setup]
-    if backend == "nccl" and torch.cuda.device_count() < size:
-        pytest.skip("needs two GPUs")
     found = [rank[name] for rank in _ranks(setup)]
     for result in found:
         assert not isinstance(result, str), result
@@ -149,27 +156,14 @@ def test_join(setup):
     assert (states[0]["qatsync_updates"] == 4).all()
 
 
-@pytest.mark.parametrize("setup", ["nccl-1", "nccl-2"])
+@pytest.mark.parametrize("setup", _NCCL)
 def test_a_step_never_waits_for_the_gpu(setup):
     for updates in results(setup, "no waiting")[0]:
         assert (updates == 3).all()
 
 
-@pytest.mark.parametrize("setup", ["nccl-1", "nccl-2"])
+@pytest.mark.parametrize("setup", _NCCL)
 def test_batch_norm_and_the_commit_replay_in_a_cuda_graph(setup):
     for eager, graphed in results(setup, "graph"):
         assert (graphed["qatsync_updates"] == 6).all()
         torch.testing.assert_close(graphed, eager, rtol=1e-4, atol=1e-4)
-
-
-def with_a_stranger(_rank):
-    """One GPU has no room for a second rank, so its foreign tag is added by hand."""
-    all_reduce = torch.distributed.all_reduce
-    torch.distributed.all_reduce = lambda message, *rest: all_reduce(message.add_(1), *rest)
-    return messages.reduce(torch.ones(1, device="cuda"), "sum", "the test", Workers()).item()
-
-
-def test_nccl_stops_at_a_message_that_did_not_pair_up(capfd):
-    (outcome,) = run_ranks(with_a_stranger, 1, backend="nccl", faults=True)
-    assert isinstance(outcome, Failure)
-    assert "out of step at the test" in "".join(capfd.readouterr()) + outcome.message
