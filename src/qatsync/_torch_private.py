@@ -251,3 +251,28 @@ def join_shadows(joinable: Any) -> bool:
     """Whether the latest Join has the ranks that finish early answer the others' collectives."""
     config = joinable._join_config
     return config.enable and not config.throw_on_early_termination
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward: run ``callback`` when it has computed all gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# For a tensor subclass that has no storage, and answers only in ``__torch_dispatch__``.
+wrapper_subclass = torch.Tensor._make_wrapper_subclass
+no_subclass_function: Any = torch._C._disabled_torch_function_impl
+
+
+def is_flattened(tensor: torch.Tensor) -> bool:
+    """Whether FSDP1 has made this parameter a part of a flat one, or it is such a flat one."""
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+
+
+def fsdp1_keep_dtype(wrapper: Any, buffers: Sequence[str]) -> None:
+    """Exempt buffers of the wrapped module from FSDP1's mixed precision."""
+    wrapper._ignored_buffer_names = {*wrapper._ignored_buffer_names, *buffers}
+
+
+def fsdp2_parameter_dtype(module: Any) -> torch.dtype | None:
+    """The dtype that ``fully_shard`` casts this module's parameters to for forward."""
+    return module._get_fsdp_state()._mp_policy.param_dtype

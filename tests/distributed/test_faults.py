@@ -3,7 +3,9 @@
 import datetime
 import os
 import pickle
+import re
 import signal
+import time
 
 import pytest
 import torch
@@ -12,7 +14,16 @@ from torch import nn
 
 import qatsync
 from qatsync.distributed import groups
-from tests.distributed.helpers import Run, build, ddp, float_model, images, share, train_step
+from tests.distributed.helpers import (
+    Run,
+    build,
+    ddp,
+    float_model,
+    images,
+    setups,
+    share,
+    train_step,
+)
 from tests.processes import Failure, run_ranks, wait_for_all
 
 
@@ -57,7 +68,7 @@ def stalls(rank, steps_before, folder):
         return
     # Only now, so that a slow start cannot be what runs into it.
     world = dist.group.WORLD
-    for group in [world, groups.sibling(world)] if steps_before else [world]:
+    for group in world, groups.for_messages(world):
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), group)
     try:
         train_step(wrapped, optimizer, run, 0)
@@ -65,10 +76,12 @@ def stalls(rank, steps_before, folder):
         wait_for_all(folder, "given up")
 
 
-@pytest.mark.parametrize("steps_before", [0, 2])
-def test_a_rank_that_stays_alive_and_never_comes(steps_before, tmp_path):
+@pytest.mark.parametrize(
+    ("steps_before", "place"), [(0, "the first forward"), (2, "the batch norm 'stem.1'")]
+)
+def test_a_rank_that_stays_alive_and_never_comes(steps_before, place, tmp_path):
     waiting, stalled = errors(stalls, 2, steps_before, tmp_path)
-    assert "lost the other workers at the batch norm 'stem.1'" in waiting
+    assert f"lost the other workers at {place}" in waiting
     assert "within 1 s" in waiting
     assert stalled is None
 
@@ -85,9 +98,9 @@ class Skipping(nn.Module):
         return sum((y.detach() if name == detach else y).sin().sum() for name, y in outputs.items())
 
 
-def strays(rank, widths, options, dtype, folder):
-    x = torch.randn(6, 4, dtype=dtype)
-    model = qatsync.prepare(Skipping(widths).to(dtype), x)
+def strays(rank, widths, options, dtype, folder, device="cpu"):
+    x = torch.randn(6, 4, dtype=dtype, device=device)
+    model = qatsync.prepare(Skipping(widths).to(device, dtype), x)
     wrapped = ddp(model, find_unused_parameters=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     try:
@@ -96,8 +109,10 @@ def strays(rank, widths, options, dtype, folder):
             wrapped(x, **(options if strayed and options else {})).backward()
             if options or not strayed:
                 optimizer.step()
+        x.sum().item()  # a GPU reports its errors when the host waits for it
     finally:
-        wait_for_all(folder, "ended")
+        if device == "cpu":
+            wait_for_all(folder, "ended")
 
 
 @pytest.mark.parametrize(
@@ -107,9 +122,17 @@ def strays(rank, widths, options, dtype, folder):
         ((2, 9, 4), {"skip": "first"}, torch.float64, "first.1' (forward)", "second.1' (forward)"),
         ((2, 9, 4), {"skip": "third"}, torch.float32, "third.1' (forward)", "second.1' (backward)"),
         ((4, 4, 4), {"detach": "third"}, torch.float32, "third.1' (backward)", "second.1' (back"),
+        ((4, 4, 4), {"detach": "first"}, torch.float32, "first.1' (backward)", "end of backward"),
         ((2, 9, 4), None, torch.float32, "the commit of ranges", "first.1' (forward)"),
     ],
-    ids=["same width", "other width", "the last", "in backward", "an optimizer step"],
+    ids=[
+        "same width",
+        "other width",
+        "the last",
+        "in backward",
+        "last in backward",
+        "an optimizer step",
+    ],
 )
 def test_a_rank_that_skips(widths, options, dtype, expected, actual, tmp_path):
     for message in errors(strays, 2, widths, options, dtype, tmp_path):
@@ -117,6 +140,47 @@ def test_a_rank_that_skips(widths, options, dtype, expected, actual, tmp_path):
         assert "out of step: rank 0 is at" in ours
         assert expected in ours
         assert actual in theirs
+
+
+def nccl_errors(capfd, fn, size, *args):
+    """Each rank's ending, and all that they said. NCCL's faults are printed rather than raised."""
+    outcomes = run_ranks(fn, size, *args, backend="nccl", faults=True)
+    messages = [outcome.message for outcome in outcomes if isinstance(outcome, Failure)]
+    return outcomes, "".join([*capfd.readouterr(), *messages])
+
+
+@setups(gloo=[])
+@pytest.mark.parametrize(
+    "options", [{"skip": "first"}, {"detach": "first"}, None], ids=["forward", "backward", "step"]
+)
+def test_a_rank_that_skips_on_nccl(setup, options, tmp_path, capfd):
+    arguments = (2, 9, 4), options, torch.float32, tmp_path, "cuda"
+    outcomes, said = nccl_errors(capfd, strays, setup.size, *arguments)
+    assert all(isinstance(outcome, Failure) for outcome in outcomes)
+    assert "the workers are out of step at" in said
+
+
+def vanishes(rank, how, folder):
+    run = Run(device="cuda")
+    _, wrapped, optimizer = build(run)
+    train_step(wrapped, optimizer, run, 0)
+    torch.cuda.synchronize()
+    wait_for_all(folder, "stepped")
+    if rank == 1:
+        time.sleep(15 if how == "stalls" else 0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
+    train_step(wrapped, optimizer, run, 1)
+    torch.cuda.synchronize()
+    dist.barrier()
+
+
+@setups(gloo=[])
+@pytest.mark.parametrize("how", ["dies", "stalls"])
+def test_a_lost_rank_ends_the_job_on_nccl(setup, how, tmp_path, capfd):
+    outcomes, said = nccl_errors(capfd, vanishes, setup.size, how, tmp_path)
+    assert all(isinstance(outcome, Failure) for outcome in outcomes)
+    assert re.search("Watchdog caught|remote process exited|lost the other workers", said), said
 
 
 def _message(action):
@@ -127,7 +191,7 @@ def _message(action):
 
 def disagrees(rank):
     """Each mistake is the last rank's alone, and all ranks go on from the error."""
-    odd, x = rank == 2, torch.randn(2, 4)
+    odd, x = rank == dist.get_world_size() - 1, torch.randn(2, 4)
 
     def layers(width=4, act=nn.ReLU, eps=1e-5, extra=0):
         return nn.Sequential(
@@ -161,13 +225,15 @@ def disagrees(rank):
     model = qatsync.prepare(layers(), x)
     found["method"] = _message(calibrate)
     qatsync.freeze(model, ranges=odd, batch_norm=False)
-    found["frozen"] = _message(lambda: ddp(model))
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    found["frozen"] = _message(lambda: ddp(model.to(device)))
     return found
 
 
-def test_ranks_that_disagree_are_told_the_first_difference():
-    first, second, odd = run_ranks(disagrees, 3)
-    assert first == second
+@setups(gloo=[3])
+def test_ranks_that_disagree_are_told_the_first_difference(setup):
+    first, *others, odd = run_ranks(disagrees, setup.size, backend=setup.backend)
+    assert all(other == first for other in others)
     expected = {
         "width": ("out_features=4", "out_features=5"),
         "class": ("'2', a ReLU", "'2', a GELU"),
@@ -182,10 +248,10 @@ def test_ranks_that_disagree_are_told_the_first_difference():
     }
     for name, (usual, other) in expected.items():
         assert odd[name] == first[name]
-        ours, theirs = first[name].split("where rank 2 has")
+        ours, theirs = first[name].split(f"where rank {setup.size - 1} has")
         assert usual in ours
         assert other in theirs
-    assert "prepare failed on rank 2: the example does not fit" in first["example"]
+    assert f"failed on rank {setup.size - 1}: the example does not fit" in first["example"]
     assert odd["example"].startswith("the example does not fit")
 
 

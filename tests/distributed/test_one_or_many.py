@@ -71,11 +71,12 @@ def test_ranks_match_each_other_and_one_process(size, name):
 def without_one_sync(_rank, part):
     from qatsync.distributed import batch_norm
     from qatsync.distributed.workers import Workers
-    from qatsync.training import commit
+    from qatsync.training import sync
 
     if part == "ranges":
-        commit._from_all_workers = lambda root: (root._qatsync_pending, None)
+        sync.from_all_workers = lambda root: (root._qatsync_pending, None)
     else:
+        sync.messages.expect = lambda *_: None  # which would notice
         synced = batch_norm.batch_norm
         batch_norm.batch_norm = lambda *a: synced(*a[:4], Workers(alone=True), *a[5:])
     return stacked(train(Run(steps=2)))

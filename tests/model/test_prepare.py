@@ -56,7 +56,6 @@ def test_bad_input_is_named_and_changes_nothing(options, error, message):
         (nn.Identity, ValueError, "nothing to quantize"),
         (lambda: F.relu, TypeError, "expected a torch.nn.Module, not a function"),
         (lambda: nn.LazyConv2d(3, 1), ValueError, "weight is lazy"),
-        (lambda: conv(device="meta"), ValueError, "weight is on the meta device"),
         (lambda: scripted(conv()), TypeError, "TorchScript"),
         (lambda: qatsync.prepare(conv(), images()), ValueError, "this model is already prepared"),
         (

@@ -15,9 +15,11 @@ from qatsync.algorithms.diagnosis import lost_accuracy
 from qatsync.algorithms.samples import first_calls
 from qatsync.backends import dispatch
 from qatsync.capture.preserve import modes_kept
+from qatsync.distributed import shards
 from qatsync.formats import ranges, reference
 from qatsync.formats.reference import Clamp, Norm
 from qatsync.ops.sites import ActivationSite, WeightSite
+from qatsync.runtime import meta
 from qatsync.runtime.changes import check_layers
 from qatsync.runtime.notices import some
 from qatsync.runtime.quantizer import Context, Quantizer, stored_scales
@@ -42,7 +44,7 @@ class _Calibration(Quantizer):
         walk = tensors_in if torch.compiler.is_compiling() else all_tensors
         for value in walk((args, kwargs)):
             if not value.is_complex():
-                dispatch.observe(_as_dense_float(value), root._qatsync_seen, -1)
+                dispatch.observe(_as_dense_float(shards.local(value)), root._qatsync_seen, -1)
 
     def activation(
         self,
@@ -113,6 +115,7 @@ def calibrate(
         raise ValueError(f"percentile must be above 50 and at most 100, not {percentile}")
     found = roots(model)
     with ExitStack() as stack:
+        stack.callback(shards.reshard, model)
         for root in found:
             check_layers(root)
             stack.enter_context(_collecting(root, with_counts=method != "minmax"))
@@ -139,6 +142,7 @@ def calibrate(
 def _collecting(root: Root, with_counts: bool) -> Iterator[None]:
     if "_qatsync_seen" in vars(root):
         raise RuntimeError("this model is already inside qatsync.calibrate")
+    meta.follow_weights(root)
     table, rules = root.qatsync_ranges, root._merge_rules
     root._qatsync_seen = table.new_full((len(table) + 1, 2), ranges.NOTHING)
     bins = histogram.BINS if with_counts else 1

@@ -9,6 +9,7 @@ from torch import nn
 
 from qatsync import _torch_private as private
 from qatsync.capture.preserve import modes_kept
+from qatsync.distributed import shards
 from qatsync.runtime.freezing import set_frozen
 from qatsync.runtime.state import roots
 from qatsync.training.blocks import block
@@ -25,6 +26,7 @@ def reestimate_batch_norm(model: nn.Module) -> Iterator[None]:
     found = roots(model)
     norms = [m for root in found for m in root.modules() if _has_statistics(m)]
     with ExitStack() as stack, torch.no_grad():
+        stack.callback(shards.reshard, model)
         for root in found:
             state = root._qatsync
             stack.callback(set_frozen, root, state.frozen_ranges, state.frozen_batch_norm)

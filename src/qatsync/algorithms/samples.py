@@ -12,6 +12,7 @@ from qatsync import _trees as trees
 from qatsync._examples import copied
 from qatsync.algorithms.trials import Call
 from qatsync.data_parallel.wrappers import unwrap
+from qatsync.distributed import shards
 from qatsync.runtime.state import Root, roots
 
 # A batch is cut to about so many values, but keeps so many samples.
@@ -42,8 +43,7 @@ def first_calls(model: nn.Module) -> Iterator[dict[Root, Call]]:
 
 def _runs_alone(root: Root) -> bool:
     """Among several workers a forward may send messages, for which the others would not come."""
-    sharded = any(type(parameter).__name__ == "DTensor" for parameter in root.parameters())
-    return not sharded and not root._qatsync.workers.together
+    return not shards.has_shards(root) and not root._qatsync.workers.together
 
 
 def _record(key: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -27,6 +27,7 @@ from qatsync.capture.graph import (
     op_name,
 )
 from qatsync.capture.preserve import own_tensors
+from qatsync.capture.without_values import Hollow
 from qatsync.formats.reference import extremes
 from qatsync.ops import layers, movers
 from qatsync.ops.base import MadeOf, Op, WeightedOp, is_dense_float
@@ -266,7 +267,12 @@ def _constant_of(values: list[_Value]) -> MadeOf:
 
 
 def _span(slot: int | None, tensor: Tensor) -> dict[int | None, Span]:
-    if not is_dense_float(tensor) or tensor.is_meta or in_functorch_transform():
+    if (
+        not is_dense_float(tensor)
+        or tensor.is_meta
+        or type(tensor) is Hollow
+        or in_functorch_transform()
+    ):
         return {}
     negated_low, high = extremes(tensor).tolist()
     return {slot: (-negated_low, high)} if math.isfinite(high) else {}

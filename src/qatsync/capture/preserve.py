@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from qatsync._random_state import random_state_kept
 from qatsync._torch_private import tree_leaves
+from qatsync.capture.without_values import Hollow
 
 # On a frozen batch norm, which stays in eval mode: the mode that it was last asked for.
 WANTED_MODE = "_qatsync_wanted_mode"
@@ -50,7 +51,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_meta
+    return tensor.layout == torch.strided and not tensor.is_meta and type(tensor) is not Hollow
 
 
 def own_tensors(model: nn.Module) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 from qatsync import _torch_private as private
 from qatsync._examples import as_call
+from qatsync.capture import without_values
 from qatsync.capture.graph import (
     Calls,
     Graph,
@@ -32,6 +33,16 @@ from qatsync.ops.weight_sources import Stored, WeightSource
 
 def capture(model: nn.Module, example: Any, more_examples: Iterable[Any] = ()) -> Graph:
     """The graph of the model on these inputs. It needs no values, so all may be on ``meta``."""
+    if not without_values.lacks_values(model):
+        return _capture(model, example, more_examples)
+    with without_values.runnable(model, [example, *more_examples]) as (first, *others):
+        graph = _capture(model, first, others)
+    for node in graph.nodes.values():
+        node.spans.clear()  # they are made up
+    return graph
+
+
+def _capture(model: nn.Module, example: Any, more_examples: Iterable[Any]) -> Graph:
     graph = _survey(model, example, "the example")
     for index, another in enumerate(more_examples):
         graph.merge(_survey(model, another, f"more_examples[{index}]"))

@@ -58,7 +58,7 @@ class _Synced(torch.autograd.Function):
         wide = torch.promote_types(x.dtype, torch.float32)
         x = _dense(x)
         total, mean, squares = _pooled_moments(x, workers, f"{name} (forward)")
-        batch = _cast(torch.stack([mean, squares / (total - 1).clamp(min=0)]), wide)
+        batch = _cast(torch.stack([mean, squares / (total - workers.copies).clamp(min=0)]), wide)
         total = total.clamp(min=1)
         mean, var = mean.to(wide), (squares / total).to(wide)
         inverse_std = torch.rsqrt(var + eps)

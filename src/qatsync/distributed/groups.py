@@ -1,44 +1,51 @@
-"""Process groups of qatsync's own.
+"""The process groups that a step's messages travel on.
 
-Collectives on one group are paired by their order alone. On the group that DDP uses, a worker that
-skips one would pair a batch norm with a bucket of gradients, and in backward every batch norm
-would wait for the buckets ahead of it.
+With gloo they get a group of their own. Collectives on one group are paired by their order alone,
+and gloo aborts the process when two of different sizes meet.
+
+With NCCL they use the workers' own group. Two communicators on one device may deadlock unless all
+ranks run their collectives in one order, one at a time, which is what a single communicator does.
 """
 
 import atexit
 import functools
 import time
 import weakref
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from qatsync import _torch_private as private
 
-_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[bool, dist.ProcessGroup]]" = (
+_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]]" = (
     weakref.WeakKeyDictionary()
 )
 
 
-def sibling(parent: "dist.ProcessGroup", on_host: bool = False) -> "dist.ProcessGroup":
-    """A group with the members and timeout of ``parent``, and with gloo if ``on_host``.
+def for_messages(parent: "dist.ProcessGroup") -> "dist.ProcessGroup":
+    """All members must make their first call together."""
+    return gloo_sibling(parent, "messages") if is_gloo(parent) else parent
+
+
+def gloo_sibling(
+    parent: "dist.ProcessGroup", purpose: str, timeout: timedelta | None = None
+) -> "dist.ProcessGroup":
+    """A gloo group with the members of ``parent``, and by default its timeout, for one ``purpose``.
 
     All members must make their first call together.
     """
     made = _made.setdefault(parent, {})
-    if on_host not in made:
+    if purpose not in made:
         linger_at_exit()
-        timeout = private.group_timeout(parent)
-        backend = "gloo" if on_host else dist.get_backend(parent)
+        timeout, name = timeout or private.group_timeout(parent), f"qatsync {purpose}"
         if dist.get_process_group_ranks(parent) == list(range(dist.get_world_size())):
-            group: Any = dist.new_group(timeout=timeout, backend=backend, group_desc="qatsync")
-            made[on_host] = group
-        elif on_host or is_gloo(parent):
-            # new_group needs the other processes too, or it spoils the names of later groups.
-            made[on_host] = private.unlisted_gloo_group(parent, f"qatsync {on_host}", timeout)
+            group: Any = dist.new_group(timeout=timeout, backend="gloo", group_desc=name)
+            made[purpose] = group
         else:
-            return parent
-    return made[on_host]
+            # new_group needs the other processes too, or it spoils the names of later groups.
+            made[purpose] = private.unlisted_gloo_group(parent, name, timeout)
+    return made[purpose]
 
 
 @functools.cache

@@ -45,12 +45,11 @@ def reduce(values: Tensor, op: str, place: str, workers: Workers, rows: int = 1)
     payload = message[2 : 2 + count].view(values.shape).copy_(values)
     if op == "max":
         message[1].neg_()
-    parent = workers.group
     with workers.explaining(place):
-        group = groups.sibling(parent)
+        group = groups.for_messages(workers.group)
         dist.all_reduce(message, dist.ReduceOp.MAX if op == "max" else dist.ReduceOp.SUM, group)
     paired = message[0] == (-message[1] if op == "max" else tag * group.size())
-    if not message.is_cpu and not groups.is_gloo(parent):
+    if _must_not_wait(paired, workers):
         private.assert_on_device(paired, f"qatsync: the workers are out of step at {place}"[:200])
     elif not paired:
         places = [place] * group.size()
@@ -60,6 +59,29 @@ def reduce(values: Tensor, op: str, place: str, workers: Workers, rows: int = 1)
         _check_places(dict(zip(workers.ranks, places, strict=True)))
         raise RuntimeError(f"qatsync: the workers are out of step at {place}. {_ADVICE}")
     return payload
+
+
+def long_sum(values: Tensor, place: str, workers: Workers, rows: int) -> Tensor:
+    """The sum of more values than a message holds. An empty one proves the pairing first."""
+    if (route := relay.current(workers)) is not None:
+        return _relayed(values, "sum", place, route)
+    reduce(values.new_empty(0), "sum", place, workers, rows)
+    total = values.detach().to(torch.promote_types(values.dtype, torch.float32), copy=True)
+    with workers.explaining(place):
+        dist.all_reduce(total, group=groups.for_messages(workers.group))
+    return total
+
+
+def expect(condition: Tensor, complaint: str, workers: Workers) -> None:
+    """Raise unless ``condition`` holds. With NCCL, the GPU does so and the host goes on."""
+    if _must_not_wait(condition, workers):
+        private.assert_on_device(condition, complaint)
+    elif not condition:
+        raise RuntimeError(complaint)
+
+
+def _must_not_wait(tensor: Tensor, workers: Workers) -> bool:
+    return not tensor.is_cpu and not groups.is_gloo(workers.group)
 
 
 @torch.library.custom_op("qatsync::reduce", mutates_args=())

@@ -35,6 +35,11 @@ def current(workers: Workers) -> "Relay | None":
     return relay
 
 
+def has_data(workers: Workers) -> bool:
+    relay = current(workers)
+    return relay is None or not relay.standing_by
+
+
 def end(workers: Workers) -> None:
     if (relay := current(workers)) is not None:
         del _open[workers.group]
@@ -48,7 +53,7 @@ class Relay:
         self._thread: threading.Thread | None = None
         self._error: RuntimeError | None = None
         with workers.explaining("the start of a Join"):
-            self._group = groups.sibling(workers.group, on_host=True)
+            self._group = groups.gloo_sibling(workers.group, "relay")
 
     @property
     def standing_by(self) -> bool:

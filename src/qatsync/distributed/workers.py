@@ -54,6 +54,8 @@ class Workers:
             )
         self._group, self.alone = group, alone
         self.channels, self.values = channels, values
+        # With tensor parallelism, the mesh of those that have the same batch as this one.
+        self.tensor_mesh: Any = None
         self._lost_group = False
         self.key = next(_serial)  # stands for this object in compiled graphs
         by_key[self.key] = self
@@ -68,6 +70,11 @@ class Workers:
     def index(self) -> int:
         """This worker's place among them."""
         return dist.get_rank(self._group)
+
+    @property
+    def copies(self) -> int:
+        """How many workers see each sample."""
+        return 1 if self.tensor_mesh is None else self.tensor_mesh.size()
 
     @property
     def together(self) -> bool:
@@ -89,32 +96,40 @@ class Workers:
         """The workers' ranks in the whole job."""
         return dist.get_process_group_ranks(self.group)
 
+    def connect(self) -> None:
+        """Make the group for a step's messages now, while no collective is in flight."""
+        if self.together:
+            with self.explaining(_SETTING_UP):
+                groups.for_messages(self.group)
+
     def max_(self, tensor: Tensor) -> Tensor:
         return self._reduce(tensor, "MAX") if self.together else tensor
 
     def sum_(self, tensor: Tensor) -> Tensor:
         return self._reduce(tensor, "SUM") if self.together else tensor
 
-    def gather(self, value: T, near: torch.device | None = None) -> list[T]:
+    def gather(
+        self, value: T, near: torch.device | None = None, place: str = _SETTING_UP
+    ) -> list[T]:
         """Every worker's ``value``, in rank order. NCCL sends it from ``near`` if that is a GPU."""
         if not self.together:
             return [value]
         values: list[Any] = [None] * self.size
         on_gpu = near is not None and near.type == "cuda"
         group = self.group
-        with self.explaining(_SETTING_UP), torch.cuda.device(near) if on_gpu else nullcontext():
+        with self.explaining(place), torch.cuda.device(near) if on_gpu else nullcontext():
             dist.all_gather_object(values, value, group)
         return values
 
     @contextmanager
-    def explaining(self, place: str) -> Iterator[None]:
+    def explaining(self, place: str, advice: str = "") -> Iterator[None]:
         """Say where a collective failed, which the backend's own error does not."""
         group = self.group
         try:
             yield
         except (RuntimeError, ValueError) as error:
             seconds = private.group_timeout(group).total_seconds()
-            advice = _SET_UP_ADVICE if place == _SETTING_UP else _STEP_ADVICE
+            advice = advice or (_SET_UP_ADVICE if place == _SETTING_UP else _STEP_ADVICE)
             raise RuntimeError(
                 f"qatsync: rank {dist.get_rank()} lost the other workers at {place}. One of them "
                 f"has died, run out of data, or not come here within {seconds:g} s, the timeout of "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._torch_private import tree_leaves, tree_map
+from qatsync.distributed import shards
 from qatsync.ops import adapters
 
 
@@ -35,11 +36,12 @@ class Stored:
         path, _, name = self.key.rpartition(".")
         if adapters.is_adapter(owner := attribute(model, path)):
             return self._read_merged(model, owner, known)
-        tensor = attribute(model, self.key)
-        # Pruning leaves a plain tensor in the parameter's place, which only a forward renews.
-        if not isinstance(tensor, Tensor) or (self.is_parameter and name in vars(owner)):
-            raise StaleSource(f"{self.key} is no longer a parameter")
-        return tensor
+        with shards.reading(model, path) as whole:
+            tensor = attribute(model, self.key)
+            # Pruning leaves a plain tensor in the parameter's place, which only a forward renews.
+            if not isinstance(tensor, Tensor) or (self.is_parameter and name in vars(owner)):
+                raise StaleSource(f"{self.key} is no longer a parameter")
+            return whole(tensor)
 
     def _read_merged(
         self, model: nn.Module, adapter: nn.Module, known: dict[int, Tensor]

@@ -150,6 +150,8 @@ class _Placement:
         if key in selection.on_integers:
             fmt, port = selection.inputs[Use(key, 0)], Port(key, False, 0)
             spans = node.op.inner_sites(node.spans.get(0, (0, 0))).items()
+            if 0 not in node.spans:  # a model without values
+                spans = {name: (0.0, 0.0) for name, _ in spans}.items()
             inner = [self._site(f"{name}.{n}", Anchor(port, n), fmt, span) for n, span in spans]
             plan = replace(plan, inner=tuple(inner))
         if key in selection.outputs:

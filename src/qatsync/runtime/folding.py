@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qatsync import _torch_private as private
 from qatsync.ops.base import LayerCall
 from qatsync.ops.sites import Fold
-from qatsync.runtime import changes
+from qatsync.runtime import changes, gathered
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.stand_in import DeferredLayer, StandIn, modes_for
@@ -22,7 +22,7 @@ def defer(frame: ModuleCall, quantizer: Quantizer, fold: Fold, call: LayerCall) 
     """What to return in place of a layer's output, when a batch norm should come next."""
     owner = _owner(frame, fold) if quantizer.quantizes else None
     if owner is None or call.input.dim() != call.weight.dim():
-        return quantizer.layer(frame, call, None)
+        return gathered.run(frame, call, quantizer.layer, frame, call, None)
     layer = DeferredLayer(quantizer, frame, call)
     if torch.compiler.is_compiling():
         output = layer.run(None)

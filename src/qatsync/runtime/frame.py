@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qatsync import _torch_private as private
+from qatsync.distributed.shards import is_dtensor, local
 from qatsync.formats.reference import Clamp
 from qatsync.interception import modes
 from qatsync.ops.base import Keywords, LayerCall, Op, WeightedOp
@@ -13,7 +14,7 @@ from qatsync.ops.norm import BatchNorm
 from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
 from qatsync.ops.table import OPS
 from qatsync.planning.plan import ModulePlan, Scope
-from qatsync.runtime import batch_norm, folding, frozen_linear, recompute
+from qatsync.runtime import batch_norm, folding, frozen_linear, gathered, recompute, tensor_parallel
 from qatsync.runtime.changes import note_trained
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.notices import CALL_REFRESH
@@ -78,10 +79,10 @@ class Frame(ModuleCall):
     def _tied_to_deltas(self, weight: Tensor) -> Tensor:
         """In float too, the log-scale deltas need a gradient: DDP waits for every parameter's."""
         deltas = getattr(self.root, "qatsync_nudges", None)
-        if deltas is None or not torch.is_grad_enabled():
+        if deltas is None or not torch.is_grad_enabled() or is_dtensor(weight):
             return weight
         # The sum of no elements is zero, and so is its gradient, whatever the loss.
-        return weight + deltas[:0].sum().to(weight)
+        return weight + local(deltas)[:0].sum().to(weight)
 
     def quantizes(self) -> bool:
         return self.state.quantizer is not None and self.state.quantizer.quantizes
@@ -96,21 +97,28 @@ class Frame(ModuleCall):
         quantizer = self.state.quantizer
         if site is None or quantizer is None:
             return x
+        if type(x) is not Tensor and is_dtensor(x):
+            return tensor_parallel.activation(self, quantizer, site, x, clamp, in_place)
         return quantizer.activation(self, site, x, clamp, in_place)
 
     def quantize_weight(self, site: WeightSite, weight: Tensor) -> Tensor:
         quantizer = self.state.quantizer
+        if quantizer is not None and is_dtensor(weight):
+            return tensor_parallel.weight(self, quantizer, site, weight)
         return weight if quantizer is None else quantizer.weight(self, site, weight, None, None)[0]
 
     def run_layer(self, call: LayerCall) -> Tensor:
         quantizer, plan = self.state.quantizer, call.plan
         assert quantizer is not None
-        if plan.fold is not None:
+        if is_dtensor(call.weight):
+            output = gathered.run(self, call, tensor_parallel.layer, self, quantizer, call)
+        elif plan.fold is not None:
             return folding.defer(self, quantizer, plan.fold, call)
-        if frozen_linear.takes(self, call):
-            return self.quantize(plan.output, frozen_linear.run(self, call))
-        output = quantizer.layer(self, call, None)
-        return output if plan.output is None else quantizer.activation(self, plan.output, output)
+        elif frozen_linear.takes(self, call):
+            output = frozen_linear.run(self, call)
+        else:
+            output = gathered.run(self, call, quantizer.layer, self, call, None)
+        return self.quantize(plan.output, output)
 
     def fused_silu(self, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:
         quantizer = self.state.quantizer

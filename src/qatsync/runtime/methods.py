@@ -11,7 +11,7 @@ from qatsync.capture.preserve import WANTED_MODE
 from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import changes, fast_path
+from qatsync.runtime import changes, fast_path, meta
 from qatsync.runtime.adapted import AdaptedFrame
 from qatsync.runtime.float_input_check import FloatInputCheck
 from qatsync.runtime.frame import Frame
@@ -35,6 +35,8 @@ def run(
     parent = outer if isinstance(outer, Frame) and outer.root is root else None
     if parent is None:
         state, scope = root._qatsync, module_plan.scope
+        if not torch.compiler.is_compiling():
+            root._qatsync_registration.before_forward()
         follow_ranges(root)
         if not torch.compiler.is_compiling() and root in changes.edited:
             changes.check_layers(root)
@@ -90,10 +92,13 @@ def convert(
     module: nn.Module, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
 ) -> Any:
     """What ``to`` and ``half`` call on the root. Ranges would overflow in half precision."""
-    tables = {n: b for n, b in root.named_buffers(recurse=False) if n.startswith("qatsync_")}
+    tables = meta.own_buffers(root)
     result = private.convert_tensors(module, *args, **kw)
+    meta.after_conversion(root, tables)
     for key, before in tables.items():
         moved = getattr(root, key)
+        if before.is_meta and not moved.is_meta:
+            continue
         if not before.is_floating_point():
             if moved.dtype != before.dtype:
                 setattr(root, key, before.to(moved.device))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qatsync.backends import dispatch
 from qatsync.backends.compiled import CompiledSites
+from qatsync.distributed.shards import local
 from qatsync.formats import reference
 from qatsync.formats.reference import Clamp, Norm
 from qatsync.formats.scaled import StoredScales
@@ -59,7 +60,7 @@ class Quantizer:
         root, fmt = context.root, site.format
         if fmt.dynamic_dims:
             return dispatch.dynamic_activation(x, fmt)
-        delta = root.qatsync_nudges[site.row].to(x.device) if fmt.learned else None
+        delta = local(root.qatsync_nudges)[site.row].to(x.device) if fmt.learned else None
         ranges, pending, compiled = root.qatsync_ranges, context.pending(), context.compiled
         return dispatch.activation(
             x, ranges, pending, site.row, fmt, clamp, in_place, delta, compiled
@@ -164,11 +165,13 @@ def fits(site: WeightSite, weight: Tensor) -> bool:
     )
 
 
-def scales_in(root: Tables, site: WeightSite, device: torch.device) -> StoredScales | None:
+def scales_in(root: Tables, site: WeightSite, device: torch.device | None) -> StoredScales | None:
+    """With a ``device``, the learned ratios get a gradient there."""
     clips, pinned = site.clips, site.pinned
     scales = None if pinned is None else root.qatsync_scales[pinned.start : pinned.stop]
     if clips is None:
         return None if scales is None else StoredScales(None, None, scales)
-    first = len(root.qatsync_ranges)
-    delta = root.qatsync_nudges[first + clips.start : first + clips.stop].to(device)
+    first, delta = len(root.qatsync_ranges), None
+    if device is not None:
+        delta = local(root.qatsync_nudges)[first + clips.start : first + clips.stop].to(device)
     return StoredScales(root.qatsync_clips[clips.start : clips.stop], delta, scales)

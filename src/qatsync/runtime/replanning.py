@@ -107,4 +107,4 @@ def size_messages(root: Root) -> None:
     workers = root._qatsync.workers
     norms = [module for module in root.modules() if isinstance(module, private.BatchNorm)]
     workers.channels = max((norm.num_features for norm in norms), default=0)
-    workers.values = root.qatsync_ranges.numel()
+    workers.values = root.qatsync_ranges.numel() + 2  # and the commit's checksum

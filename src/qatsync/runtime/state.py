@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any, Protocol, TypeGuard
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -30,6 +30,11 @@ class State(Shared):
     frozen_batch_norm: bool = False
 
 
+class Registration(Protocol):
+    def before_forward(self) -> None:
+        """Called whenever the model, or a part of it, is called from outside."""
+
+
 class Root(Tables):
     """For type checkers only: the module that was given to ``prepare``."""
 
@@ -41,7 +46,7 @@ class Root(Tables):
     _qatsync_loads: int  # state dicts loaded since the workers last compared their models
     _qatsync_met: bool  # whether they ever have
     _qatsync_handles: tuple[RemovableHandle, ...]  # of the state-dict hooks
-    _qatsync_registration: object
+    _qatsync_registration: Registration
 
 
 def is_prepared(module: nn.Module) -> bool:
@@ -50,6 +55,11 @@ def is_prepared(module: nn.Module) -> bool:
 
 def is_root(module: nn.Module) -> TypeGuard[Root]:
     return "_qatsync" in vars(module)
+
+
+def root_of(module: nn.Module) -> Root:
+    """The prepared model that a prepared module is a part of."""
+    return vars(module)[MARK].args[1]
 
 
 def roots(model: nn.Module) -> list[Root]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qatsync.formats.ranges import NOTHING
 from qatsync.planning.placement import make_plan
+from qatsync.runtime import meta
 from qatsync.runtime.freezing import set_frozen
 from qatsync.runtime.header import FROZEN, HEADER, header_of, labels, read_header
 from qatsync.runtime.notices import some
@@ -30,7 +31,7 @@ def attach(root: Root) -> None:
 def check_loaded_properly(root: Root) -> None:
     """Some loaders swap buffers without a hook. Reading one syncs the GPU, so it is done once."""
     flags, state = root.qatsync_frozen, root._qatsync
-    if _CHECKED in vars(flags):
+    if _CHECKED in vars(flags) or flags.is_meta:
         return
     vars(flags)[_CHECKED] = True
     if flags.tolist() != [state.frozen_ranges, state.frozen_batch_norm]:
@@ -50,13 +51,15 @@ def _load(
     root: Root,
     entries: dict[str, Any],
     prefix: str,
-    _metadata: Any,
+    metadata: Any,
     _strict: bool,
     missing: list[str],
     unexpected: list[str],
     _errors: list[str],
 ) -> None:
     """Runs before anything is copied, on torch's own shallow copy of the caller's dict."""
+    if metadata.get("assign_to_params_buffers"):
+        meta.before_assignment(root, entries)
     is_prepared = any(prefix + key in entries for key in (*_TABLES, HEADER))
     header = read_header(entries[prefix + HEADER]) if prefix + HEADER in entries else None
     if header is not None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qatsync.distributed import shards
 from qatsync.formats.ranges import NOTHING
 from qatsync.ops.sites import UNBOUNDED
 from qatsync.planning.plan import Plan
@@ -36,16 +37,14 @@ class Tables(nn.Module):
     _syncs_batch_norm: bool
 
 
-def create_tables(root: Tables, plan: Plan) -> None:
+def create_tables(root: Tables, plan: Plan, device: torch.device | None = None) -> None:
     """With the provisional ranges of the plan's examples, in the place of any earlier tables."""
-    like = next(
-        parameter
-        for name, parameter in root.named_parameters()
-        if parameter.is_floating_point() and name != "qatsync_nudges"
-    )
+    others = [parameter for name, parameter in root.named_parameters() if name != "qatsync_nudges"]
+    like = next(parameter for parameter in others if parameter.is_floating_point())
+    device = device or shards.device_of(like)
     dtype = torch.promote_types(like.dtype, torch.float32)
     # Without sites the tables have one spare row, since empty buffers break torch's replication.
-    ranges = torch.tensor(plan.spans or [(0.0, 0.0)], dtype=dtype, device=like.device)
+    ranges = torch.tensor(plan.spans or [(0.0, 0.0)], dtype=dtype, device=device)
     root.register_buffer("qatsync_ranges", ranges)
     root.register_buffer("qatsync_updates", ranges.new_zeros(len(ranges), dtype=torch.int64))
     root._qatsync_pending = torch.full_like(ranges, NOTHING)
@@ -59,8 +58,8 @@ def create_tables(root: Tables, plan: Plan) -> None:
             delattr(root, name)
     count = len(ranges) + (plan.clips[-1].stop if plan.clips else 0)
     # In the dtype of the other parameters, which FSDP requires.
-    zeros = torch.zeros(count, dtype=like.dtype, device=like.device)
-    _set_deltas(root, zeros if plan.learns_scales else None)
+    zeros = torch.zeros(count, dtype=like.dtype, device=device)
+    _set_deltas(root, shards.replicated_among(others, zeros) if plan.learns_scales else None)
     root._merge_rules = {**getattr(root, "_merge_rules", {}), "_qatsync_pending": "max"}
     root._syncs_batch_norm = True
 

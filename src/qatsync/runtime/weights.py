@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from qatsync.distributed import shards
 from qatsync.formats import reference
 from qatsync.formats.scaled import StoredScales, WeightFormat
 from qatsync.ops.sites import WeightSite
@@ -52,8 +53,10 @@ def quantized_weights(model: nn.Module) -> Iterator[QuantizedWeight]:
     A batch norm is not folded in: that changes a layer's scales and signs, but no code's size.
     A weight that forward computes, as under weight norm, is computed again from its parameters.
     It is named ``module.weight`` if its module has one of that shape, and otherwise after its op.
+
+    On a sharded model all workers must iterate together. Each gets every weight whole.
     """
-    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    prefixes = {module: shards.key_prefix(name) for name, module in model.named_modules()}
     return (weight for root in roots(model) for weight in _weights_of(root, prefixes[root]))
 
 
@@ -65,9 +68,10 @@ def _weights_of(root: Root, prefix: str) -> Iterator[QuantizedWeight]:
             if (key := (source, site.format, site.clips, site.pinned)) not in done:
                 done.add(key)
                 weight = read_weight(root, site, source)
-                stored = scales_in(root, site, weight.device)
+                stored = scales_in(root, site, None)
                 if weight.numel():
-                    yield QuantizedWeight.of(prefix + source.name, weight, site.format, stored)
+                    name = prefix + shards.key_prefix(source.name).removesuffix(".")
+                    yield QuantizedWeight.of(name, weight, site.format, stored)
 
 
 def read_weight(root: Root, site: WeightSite, source: WeightSource) -> Tensor:
@@ -81,6 +85,8 @@ def read_weight(root: Root, site: WeightSite, source: WeightSource) -> Tensor:
             f"the model has changed since it was prepared: {error}. Call "
             "qatsync.refresh(model, example)."
         ) from None
+    if weight.is_meta:
+        raise ValueError(f"{source.name} is on the meta device; load the model's weights first")
     if not weight.isfinite().all():
         raise ValueError(f"{source.name} is not finite, so it has no codes")
     return weight

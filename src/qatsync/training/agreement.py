@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qatsync import _torch_private as private
 from qatsync.capture.graph import Graph
+from qatsync.distributed import shards
 from qatsync.distributed.workers import Workers
 from qatsync.formats import ranges
 from qatsync.formats.recipe import Recipe
@@ -52,7 +53,7 @@ def _describe(model: nn.Module, recipe: Recipe, target: Target) -> list[str]:
         *(
             f"the tensor {name!r}, {t.dtype} of shape {tuple(t.shape)}"
             for name, t in tensors
-            if not name.startswith("qatsync_")
+            if not name.startswith("qatsync_") and not private.is_flattened(t)
         ),
     ]
 
@@ -98,12 +99,20 @@ def _device(model: nn.Module) -> torch.device | None:
 
 def begin(root: Root) -> None:
     """Called at the end of ``prepare``, which has left all workers that it knew of in one state."""
+    root._qatsync.workers.connect()
     root._qatsync_met = root._qatsync.workers.together
 
 
 def sync_ranks_once(root: Root) -> None:
     """For a model that was prepared before ``torch.distributed`` was initialised."""
     if not root._qatsync_met and root._qatsync.workers.together:
+        sync_ranks(root)
+
+
+def sync_ranks_if_loaded(root: Root) -> None:
+    """For a model into which any worker has loaded a state dict since they last compared."""
+    loads = root._qatsync.workers.gather(root._qatsync_loads, _device(root), "the first forward")
+    if any(loads):
         sync_ranks(root)
 
 
@@ -114,6 +123,7 @@ def sync_ranks(root: Root) -> None:
     plan, workers = state.plan, state.workers
     facts = [*_describe(root, plan.recipe, plan.target), *_describe_plan(plan)]
     check_same(facts, "training", root, workers)
+    workers.connect()
     own = root._qatsync_loads, (state.frozen_ranges, state.frozen_batch_norm)
     loads, frozen = zip(*workers.gather(own, _device(root)), strict=True)
     if len(set(loads)) > 1:  # only some have a checkpoint, and the first worker's weights win
@@ -144,7 +154,7 @@ def unlike_weights(root: Root) -> str | None:
     workers = root._qatsync.workers
     if not workers.together:
         return None
-    whole = {name: p for name, p in root.named_parameters() if type(p) is nn.Parameter}
+    whole = {name: p for name, p in root.named_parameters() if _is_whole(p)}
     sizes = {name: _size(p) for name, p in whole.items()}
     first, *others = workers.gather(sizes, _device(root))
     for rank, theirs in zip(workers.ranks[1:], others, strict=True):
@@ -152,6 +162,10 @@ def unlike_weights(root: Root) -> str | None:
             if abs(theirs.get(name, size) - size) > 1e-6 * size:
                 return f"ranks {workers.ranks[0]} and {rank} differ in {name!r}"
     return None
+
+
+def _is_whole(parameter: Tensor) -> bool:
+    return type(parameter) is nn.Parameter and not shards.is_sharded(parameter)
 
 
 def _size(x: Tensor) -> float:

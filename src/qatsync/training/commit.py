@@ -2,19 +2,18 @@
 
 import math
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from qatsync.distributed import batch_norm, messages, relay
+from qatsync.distributed import relay, shards
 from qatsync.formats import learned, ranges
 from qatsync.runtime import changes, state_dict
 from qatsync.runtime.notices import warn_once
 from qatsync.runtime.state import Root, roots
 from qatsync.runtime.tables import follow_ranges
-from qatsync.training import agreement
+from qatsync.training import fsdp1, sync
 
 _steps_without_deltas: weakref.WeakKeyDictionary[Root, float] = weakref.WeakKeyDictionary()
 _steps: weakref.WeakKeyDictionary[Root, int] = weakref.WeakKeyDictionary()
@@ -28,7 +27,8 @@ def update_ranges(model: nn.Module) -> None:
     parameters, so only loops that change the weights some other way need it.
     """
     for root in roots(model):
-        _commit(root)
+        with fsdp1.deltas_whole(root):
+            _commit(root)
         # The forwards may have run in training mode, before a switch to eval mode.
         if root._qatsync_provisional and not _is_training(root):
             root._qatsync_provisional = not root.qatsync_updates.any()
@@ -58,7 +58,7 @@ def _commit(root: Root, overflowed: Tensor | None = None) -> None:
         _drop_deltas(root)
         return
     follow_ranges(root)
-    pending, deltas = _from_all_workers(root)
+    pending, deltas = sync.from_all_workers(root)
     if state.quantizer is None:  # only the optimizer's momentum has moved them
         _drop_deltas(root)
     elif deltas is not None:
@@ -72,37 +72,6 @@ def _commit(root: Root, overflowed: Tensor | None = None) -> None:
     root._qatsync_pending.masked_fill_(seen[:, None], ranges.NOTHING)
     if root._qatsync_provisional and state.quantizer is not None and _is_training(root):
         root._qatsync_provisional = False
-
-
-def _from_all_workers(root: Root) -> tuple[Tensor, Tensor | None]:
-    """The observations and the log-scale deltas, in at most one collective."""
-    state, pending = root._qatsync, root._qatsync_pending
-    workers, deltas = state.workers, getattr(root, "qatsync_nudges", None)
-    mesh = getattr(deltas, "device_mesh", None)
-    if deltas is not None and mesh is not None and mesh.size() != workers.size:
-        deltas, mesh = deltas.full_tensor(), None
-    if not workers.together or (mesh is None and not state.plan.sites):
-        return pending, deltas if deltas is None or mesh is None else deltas.to_local()
-    agreement.sync_ranks_once(root)
-    values = pending.flatten()
-    if mesh is not None:
-        values = torch.cat([values, _own_shard(deltas, pending)])
-    rows = batch_norm.rows_for(pending.dtype, workers)
-    merged = messages.reduce(values, "max", "the commit of ranges", workers, rows).to(pending.dtype)
-    size = pending.numel()
-    return merged[:size].view_as(pending), deltas if mesh is None else merged[size:]
-
-
-def _own_shard(deltas: Any, like: Tensor) -> Tensor:
-    """This rank's shard, padded with -inf so that a MAX all-reduce gathers it."""
-    whole = like.new_full(deltas.shape, ranges.NOTHING)
-    part, mesh = whole, deltas.device_mesh
-    for axis, placement in enumerate(deltas.placements):
-        if placement.is_shard():
-            size = -(-len(part) // mesh.size(axis))
-            part = part[size * mesh.get_local_rank(axis) :][:size]
-    part.copy_(deltas.to_local().nan_to_num(0.0))
-    return whole
 
 
 def _take_deltas(root: Root, deltas: Tensor) -> None:
@@ -124,7 +93,7 @@ def _check_deltas_are_held(root: Root, held: set[int]) -> None:
     deltas = getattr(root, "qatsync_nudges", None)
     if deltas is None or not deltas.requires_grad or root._qatsync.frozen_ranges:
         return
-    if id(deltas) in held:
+    if id(deltas) in held or shards.fsdp1_wrapper(root):  # which hides it in a flat parameter
         _steps_without_deltas[root] = -math.inf
     elif (steps := _steps_without_deltas.get(root, 0) + 1) < _PATIENCE:
         _steps_without_deltas[root] = steps
@@ -139,6 +108,11 @@ def _check_deltas_are_held(root: Root, held: set[int]) -> None:
 def after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
     """``held`` has the ids of the optimizer's parameters, some of which are this model's."""
     state_dict.check_loaded_properly(root)
+    with fsdp1.deltas_whole(root):
+        _after_step(root, optimizer, held)
+
+
+def _after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
     if _is_training(root):
         _check_deltas_are_held(root, held)
         _check_frozen_ranges_are_real(root)

@@ -8,8 +8,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qatsync.interception.sync_norm import is_stock
 from qatsync.planning.plan import Plan
-from qatsync.runtime.state import Root, is_root
+from qatsync.runtime.state import Root, is_prepared, is_root, root_of
 from qatsync.training import agreement, join
+from qatsync.training.ddp_steps import Steps
 
 
 def check_wrappers(model: nn.Module, plan: Plan) -> None:
@@ -34,8 +35,9 @@ def adopt_wrappers(model: nn.Module) -> None:
 
 def adopt(ddp: DistributedDataParallel, inner: nn.Module) -> None:
     ranks = dist.get_process_group_ranks(ddp.process_group)
-    prepared: list[Root] = [module for module in inner.modules() if is_root(module)]
-    found = [root for root in prepared if _is_trained_by(root, ranks)]
+    whole = [module for module in inner.modules() if is_root(module)]
+    owners = dict.fromkeys(root_of(module) for module in inner.modules() if is_prepared(module))
+    found = [root for root in owners if _is_trained_by(root, ranks)]
     for root in found:
         agreement.sync_ranks(root)
     # These stay equal by themselves. DDP's broadcast of them would cost a collective in every
@@ -45,7 +47,8 @@ def adopt(ddp: DistributedDataParallel, inner: nn.Module) -> None:
     buffers = inner.named_buffers(remove_duplicate=False)
     ddp.parameters_to_ignore.update(name for name, buffer in buffers if id(buffer) in synced)
     if found:
-        join.cover(ddp, found)
+        partly = [root for root in found if root not in whole]
+        join.cover(ddp, Steps(ddp, [root for root in found if root in whole], partly))
 
 
 def _is_trained_by(root: Root, ranks: list[int]) -> bool:

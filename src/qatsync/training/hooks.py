@@ -1,7 +1,7 @@
 """The process-wide hooks, installed when the first model is prepared.
 
 They commit ranges after an optimizer's step, see modules join a prepared model and
-DistributedDataParallel wrap one, and see frozen statistics being replaced.
+DistributedDataParallel or FSDP1 wrap one, and see frozen statistics being replaced.
 """
 
 import functools
@@ -16,9 +16,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from qatsync.runtime import freezing, patching
+from qatsync.distributed import shards
+from qatsync.runtime import freezing, meta, patching
 from qatsync.runtime.state import Root
-from qatsync.training import commit, ddp
+from qatsync.training import commit, ddp, deepspeed, fsdp1, learned_sync
 
 # In order of creation, so that all workers commit their models in the same order.
 _watched: weakref.WeakValueDictionary[int, Root] = weakref.WeakValueDictionary()
@@ -36,6 +37,11 @@ class Registration:
         _watched[next(_serial)] = self.root
         _install()
 
+    def before_forward(self) -> None:
+        meta.follow_weights(self.root)
+        learned_sync.watch(self.root)
+        deepspeed.look_for_engine(self.root)
+
 
 def forget(root: Root) -> None:
     for serial in [serial for serial, known in _watched.items() if known is root]:
@@ -52,6 +58,8 @@ def _install() -> None:
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
         ddp.adopt(parent, child)
+    if child is not None and shards.is_fsdp1(parent):
+        fsdp1.adopt(parent, child)
     patching.adopt(parent, name, child)
 
 
@@ -61,7 +69,8 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     # Looked up on each step, since fully_shard and load_state_dict(assign=True) replace parameters.
     held = {id(p) for group in optimizer.param_groups for p in group["params"]}
     for root in list(_watched.values()):
-        if any(id(p) in held for p in root.parameters()):
+        parameters = (shards.fsdp1_wrapper(root) or root).parameters()
+        if root not in deepspeed.stepping and any(id(p) in held for p in parameters):
             commit.after_step(root, optimizer, held)
 
 

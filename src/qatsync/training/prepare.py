@@ -9,6 +9,7 @@ from torch import nn
 
 from qatsync.capture.survey import add_unreached_layers, capture
 from qatsync.data_parallel.wrappers import unwrap
+from qatsync.distributed import unsharded
 from qatsync.distributed.workers import Workers
 from qatsync.formats.recipe import Recipe, check_overrides
 from qatsync.interception.forwards import can_wrap
@@ -23,7 +24,7 @@ from qatsync.runtime.state import Root, State, is_prepared
 from qatsync.runtime.tables import create_tables
 from qatsync.targets import get_target
 from qatsync.targets.base import Target
-from qatsync.training import agreement, ddp, hooks
+from qatsync.training import agreement, ddp, deepspeed, hooks
 from qatsync.training.shared_modules import unshared
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ def prepare(
     no statistic and no random state, and gives provisional ranges, which calibration or else the
     first optimizer step replaces. If this raises, the model is as it was.
 
+    The model may be on the meta device, or already sharded. Then it starts without ranges.
+
     Args:
         example: A tuple of arguments, a dict of keyword arguments, or else the one argument.
         recipe: A ``Recipe``, or the name of one.
@@ -58,6 +61,12 @@ def prepare(
             all processes, once ``torch.distributed`` is initialised.
         alone: This process trains the model by itself, whatever others there are.
     """
+    if torch.get_default_device().type == "meta":  # the example and the messages need values
+        with torch.device("cpu"):
+            options: dict[str, Any] = {"process_group": process_group, "alone": alone}
+            return prepare(
+                model, example, recipe, target=target, more_examples=more_examples, **options
+            )
     root = adapters.without_peft(unwrap(model))
     if alone and process_group is not None:
         raise ValueError("pass process_group or alone=True, not both")
@@ -83,6 +92,7 @@ def capture_and_plan(
     model: nn.Module, examples: Sequence[Any], recipe: Recipe, target: Target, workers: Workers
 ) -> Plan:
     """The same plan on all workers, from the union of their graphs. The model stays as it is."""
+    deepspeed.expose_linear()
     graph = agreement.shared_graph(
         lambda: capture(model, examples[0], examples[1:]), model, workers
     )
@@ -122,7 +132,4 @@ def check_model(model: nn.Module, more_examples: Iterable[Any]) -> None:
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} is lazy; run the model once before prepare")
-        if tensor.is_meta:
-            raise ValueError(f"{name} is on the meta device; load the weights before prepare")
-        if type(tensor).__name__ == "DTensor":
-            raise ValueError(f"{name} is sharded; call prepare before fully_shard")
+    unsharded.check_can_be_prepared(model)
