@@ -15,6 +15,7 @@ from qatsync._examples import as_call
 from qatsync._imports import require
 from qatsync.algorithms.diagnosis import lost_accuracy
 from qatsync.exporters.held_state import held_state_kept
+from qatsync.exporters.sharded import written_whole
 from qatsync.runtime.changes import check_layers
 from qatsync.runtime.state import is_root, roots
 
@@ -47,7 +48,8 @@ def export(
     That is a compressed-tensors folder for ``"vllm"``, GGUF for ``"llama.cpp"``, and otherwise ONNX
     with Q/DQ nodes, which is run on the example, with a warning if it disagrees with the model.
     The model is not changed, and neither is ``path`` if this raises. Inside
-    ``qatsync.disabled(model)`` this writes the float model.
+    ``qatsync.disabled(model)`` this writes the float model. If the model is sharded, all workers
+    must call this, and the first one writes.
 
     Args:
         example: A tuple of arguments, a dict of keyword arguments, or else the one argument. Its
@@ -73,10 +75,13 @@ def export(
     )
     for root in roots(model):
         check_layers(root)
-    notes = write(model, example, Path(path))
-    with held_state_kept(model):
-        notes = [*notes, *lost_accuracy(model, as_call(example))]
-    for note in notes:
+
+    def write_and_check(whole: nn.Module) -> list[str]:
+        notes = write(whole, example, Path(path))
+        with held_state_kept(whole):
+            return [*notes, *lost_accuracy(whole, as_call(example))]
+
+    for note in written_whole(model, write_and_check):
         warnings.warn(f"qatsync: {note}", stacklevel=2)
     return Path(path)
 

@@ -73,11 +73,6 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _check_parameters(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if type(parameter).__name__ == "DTensor":
-            raise ValueError(
-                f"{name} is sharded. Gather the full state dict, load it into a freshly prepared "
-                "model on one worker, and export that."
-            )
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device. Load the model's weights first.")
         if parameter.is_floating_point() and parameter.numel() and parameter.max().isnan():
