@@ -1,7 +1,8 @@
 """Time a QAT step beside float and the peers: python -m benchmarks.speed -o speed.jsonl
 
 Each case has a process of its own. They compile side by side, and are then timed one at a time.
-The peers come from `pip install torchao nvidia-modelopt nncf`; one that fails is listed as failed.
+The peers come from `pip install torchao nvidia-modelopt nncf aimet-torch`.
+One that fails is listed as failed.
 """
 
 import argparse
@@ -31,8 +32,8 @@ def work(case, args, pipe, cores, memory):
         if args.device == "cuda":
             # A graph cannot be captured from gradients that were made on the default stream.
             torch.cuda.set_stream(torch.cuda.Stream())
+        run = Run(case, args.batch, args.size, args.depth, args.device)
         start = time.process_time()
-        run = Run(case, args.batch, args.size, args.device)
         _warm_up(run, memory)
         cores.release()
         pipe.send({"warm_up_s": time.process_time() - start})
@@ -98,6 +99,7 @@ def main():
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--depth", type=int, help="layers of a transformer, for a quick look")
     parser.add_argument("--together", type=int, default=40, help="processes alive at one time")
     parser.add_argument("--patience", type=float, default=900, help="seconds for warming up")
     parser.add_argument("--profile", nargs="*", help="tools whose kernel times are kept")

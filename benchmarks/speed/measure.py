@@ -6,25 +6,35 @@ import time
 import torch
 from torch.nn import functional as F
 
-from benchmarks.speed.cases import TOOLS, build
+from benchmarks.speed.models import build, logits
+from benchmarks.speed.tools import PEERS, TOOLS
 
 
 class Run:
     """A whole training step: forward, backward, the optimizer, and whatever hooks that."""
 
-    def __init__(self, case, batch, size, device):
+    def __init__(self, case, batch, size, depth, device):
         torch.manual_seed(0)
-        model, self.x, self.labels = build(case.model, batch, size, device)
+        model, self.x, self.labels = build(case.model, batch, size, depth, device)
         model = TOOLS[case.tool](model, self.x, case.frozen)
         trained = [p for p in model.parameters() if p.is_floating_point()]
-        self.optimizer = torch.optim.SGD(trained, lr=1e-7, momentum=0.9)
-        self.model = torch.compile(model) if case.compiled else model
-        self.case, self.device, self.bf16 = case, device, device == "cuda"
+        self.case, self.device = case, device
+        if case.model == "llama":
+            self.optimizer = torch.optim.AdamW(
+                trained, 1e-7, fused=True, capturable=device == "cuda"
+            )
+            self.model = model
+            for layer in model.model.layers if case.compiled else ():
+                layer.compile()
+        else:
+            self.optimizer = torch.optim.SGD(trained, lr=1e-7, momentum=0.9)
+            self.model = torch.compile(model) if case.compiled else model
+        self.autocast = device == "cuda" and case.model != "llama"
 
     def step(self):
         self.optimizer.zero_grad()
-        with torch.autocast(self.device, torch.bfloat16, self.bf16, cache_enabled=False):
-            loss = F.cross_entropy(self.model(self.x), self.labels)
+        with torch.autocast(self.device, torch.bfloat16, self.autocast, cache_enabled=False):
+            loss = F.cross_entropy(logits(self.model(self.x)), self.labels)
         loss.backward()
         self.optimizer.step()
         return loss.detach()
@@ -36,15 +46,15 @@ class Run:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:
-            if self.case.tool not in ("fx", "pt2e", "nncf", "modelopt"):
+            if self.case.tool not in PEERS:
                 raise
-            self.bf16 = False
+            self.autocast = False
             self.step()
         self.optimizer.zero_grad()
         torch.cuda.empty_cache()
 
     def measure(self, profile):
-        result = {"bf16": self.bf16}
+        result = {"bf16": self.autocast or self.case.model == "llama"}
         self.step()
         if self.device == "cpu":
             return {**result, "plain": _milliseconds(self.step, time.process_time)}

@@ -4,9 +4,9 @@ import json
 import math
 import sys
 
-from benchmarks.speed.cases import CNNS, MODELS, OURS
-
-PEERS = [peer for peers in OURS.values() for peer in peers]
+from benchmarks.speed.models import CLASSIFIERS as MODELS
+from benchmarks.speed.models import CNNS
+from benchmarks.speed.tools import FOR_LLAMA, OURS, PEERS
 
 
 def line(result):
@@ -57,6 +57,10 @@ def ratios(results):
     def to_float(norm, mode, figure):
         return lambda m, tool: get(m, tool, norm, mode, figure) / get(m, "float", "", mode, figure)
 
+    def to_folded(m, tool):
+        figure = "frozen", "compiled", "graph"
+        return get(m, tool, *figure) / get(m, "folded", *figure)
+
     def eager_gain(norm):
         def gain(m, tool):
             peer = min(get(m, peer, norm, "eager", "plain") for peer in OURS[tool])
@@ -70,6 +74,8 @@ def ratios(results):
     measures = {
         "Time over float, compiled + graph, frozen": to_float("frozen", "compiled", "graph"),
         "The same, live": to_float("live", "compiled", "graph"),
+        "Time over folded float, compiled + graph": to_folded,
+        "Time to compile over float, frozen": to_float("frozen", "compiled", "warm_up_s"),
         "Faster than the fastest peer, each in its best mode": best_gain,
         "Faster than the fastest peer, eager, frozen": eager_gain("frozen"),
         "The same with live batch norm": eager_gain("live"),
@@ -85,13 +91,26 @@ def ratios(results):
         yield f"| {name} | {' | '.join(cells)} |"
 
 
+def llama(results):
+    """Float in milliseconds and megabytes, and the others over that."""
+    modes = [(m, figure) for m in ("eager", "compiled") for figure in ("plain", "graph", "peak_mb")]
+    yield "| Llama | " + " | ".join(map(", ".join, modes)) + " |"
+    yield "|---" * (len(modes) + 1) + "|"
+    floats = [results.get("llama", "float", "live", *mode) for mode in modes]
+    yield f"| float | {' | '.join(_cell(value, '{:.1f}') for value in floats)} |"
+    for tool in FOR_LLAMA[1:]:
+        figures = [results.get("llama", tool, "live", *mode) for mode in modes]
+        cells = [_cell(ours / base, "{:.2f}") for ours, base in zip(figures, floats, strict=True)]
+        yield f"| {tool} | {' | '.join(cells)} |"
+
+
 def chart(results, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    tools = ["float", *OURS, *PEERS]
+    tools = ["float", "folded", *OURS, *PEERS]
     names = [f"qatsync, {tool}" if tool in OURS else tool for tool in tools]
-    colours = ["#888888", *["#3b7dd8"] * len(OURS), *["#e08a1e"] * len(PEERS)]
+    colours = ["#888888", "#bbbbbb", *["#3b7dd8"] * len(OURS), *["#e08a1e"] * len(PEERS)]
     figure, axes = plt.subplots(1, len(MODELS), figsize=(11, 2.6), sharey=True, layout="tight")
     for model, axis in zip(MODELS, axes, strict=True):
         steps = [results.best(model, tool) for tool in tools]
@@ -106,6 +125,6 @@ def chart(results, path):
 
 if __name__ == "__main__":
     found = Results(sys.argv[1])
-    print(*ratios(found), "", *times(found), sep="\n")
+    print(*ratios(found), "", *times(found), "", *llama(found), sep="\n")
     if len(sys.argv) > 2:
         chart(found, sys.argv[2])
