@@ -144,4 +144,7 @@ def test_full_size_networks(library, name, recipe, ship, path):
     ship(calibrated(model, x, recipe), x[:1])
     assert_lockstep(path, model, x)
     layers = sum(isinstance(m, nn.Conv2d) for m in model.modules())
-    assert kernels(path)["QLinearConv"] == (1 if recipe == "w4a4" else layers)
+    found = kernels(path)
+    # With 4 bits, a depthwise convolution before a SiLU has a float output, and so a float kernel.
+    in_float = 16 if (recipe, name) == ("w4a4", "efficientnet_b0") else 0
+    assert found["QLinearConv"] + found["MatMulIntegerToFloat"] == layers - in_float

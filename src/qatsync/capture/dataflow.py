@@ -31,7 +31,8 @@ from qatsync.capture.without_values import Hollow
 from qatsync.formats.reference import extremes
 from qatsync.ops import layers, movers
 from qatsync.ops.base import MadeOf, Op, WeightedOp, is_dense_float
-from qatsync.ops.norm import BatchNorm
+from qatsync.ops.elementwise import Arithmetic
+from qatsync.ops.norm import BatchNorm, is_per_channel
 from qatsync.ops.sites import Span
 
 
@@ -202,8 +203,10 @@ class DataFlow:
             origin = self.ends.through_layer(key, origin)
         # An op without activations, such as an embedding, has no bearing on where their sites go.
         made = _Value(origin, trail, key if inputs else None, None, _constant_of(operands))
-        if isinstance(op, layers.Layer) and op.takes_own_bias(args, result):
-            made.layer_input, node.holds_bias = (inputs[0], tensor_version(inputs[0])), True
+        if isinstance(op, layers.Layer) and op.can_absorb_norm(args, result):
+            made.layer_input, node.holds_bias = (inputs[0], tensor_version(inputs[0])), op.axis == 0
+        elif op.kind == "mul" and node.can_fuse:
+            made.layer_input = values[0].layer_input or values[1].layer_input
         if isinstance(result, Tensor):
             node.widen(_span(None, result))
             self._note_port(made, Port(key, True, 0))
@@ -221,11 +224,16 @@ class DataFlow:
             if value.producer is not None:
                 self.graph.nodes[value.producer].users.add(Use(key, position))
         if isinstance(op, BatchNorm):
-            # The layer will run when its batch norm does, so its input has to last until then.
-            kept = values[0].layer_input
-            node.can_fuse &= kept is not None and tensor_version(kept[0]) == kept[1]
+            node.can_fuse &= _can_wait(values[0])
             if args[5]:
                 node.per_sample = args[0].shape[0] == 1 and args[0] in self._reshaped
+        elif isinstance(op, Arithmetic) and not op.in_place:
+            node.can_fuse = any(
+                _can_wait(values[own])
+                and values[other].constant_of is not None
+                and is_per_channel(args[other], args[own].shape[1], args[own].dim())
+                for own, other in ((0, 1), (1, 0))
+            )
         return node
 
     def _note_weights(
@@ -251,6 +259,12 @@ class DataFlow:
                 self.graph.readers[name] = (
                     "" if op.is_layer else self.graph.readers.get(name, op.kind)
                 )
+
+
+def _can_wait(value: _Value) -> bool:
+    """A layer will run when its batch norm does, so its input has to last until then."""
+    kept = value.layer_input
+    return kept is not None and tensor_version(kept[0]) == kept[1]
 
 
 def _after(values: list[_Value]) -> _Trail:

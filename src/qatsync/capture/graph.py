@@ -70,7 +70,7 @@ class Node:
     weights: list[WeightSource] = field(default_factory=list)
     why_float: str = ""  # why it has none, for a product
     macs: int = 0
-    can_fuse: bool = False  # a norm that can be folded, or a clamp whose range holds 0
+    can_fuse: bool = False  # (half of) a norm that can be folded, or a clamp whose range holds 0
     holds_bias: bool = False  # a layer whose exported op takes the bias itself
     per_sample: bool | None = None  # see OpPlan
     # The extremes of each input, and under None of the output. Empty if the run had no values.

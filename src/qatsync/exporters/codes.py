@@ -79,7 +79,7 @@ def of_marker(
         factor, shift = reference.fold(bias, reference.Norm(mean, var, gamma, beta, mark.eps))
         if not (factor.isfinite().all() and shift.isfinite().all()):
             raise ValueError(f"the batch norm after {mark.name} divides by zero or is not finite")
-        factor = factor.view(-1, *[1] * (weight.dim() - 1))
+        factor = factor.view(-1, *[1] * (weight.dim() - 1 - mark.axis))
         scale = scale * factor
         if not fmt.full_range:  # whose lowest code has no opposite
             codes = fmt.number.encode(codes.float() * factor.sign())

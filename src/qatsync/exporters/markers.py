@@ -17,7 +17,7 @@ from qatsync.backends import dispatch
 from qatsync.formats import reference
 from qatsync.formats.reference import Clamp, Norm
 from qatsync.formats.scaled import ActivationFormat, StoredScales, WeightFormat
-from qatsync.ops.base import Keywords, LayerCall
+from qatsync.ops.base import Keywords, LayerCall, WeightedOp
 from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
 from qatsync.runtime.notices import some
 from qatsync.runtime.quantizer import Context, Quantizer, about_float_input, fits, scales_in
@@ -53,6 +53,7 @@ class WeightMark:
     eps: float | None  # of the batch norm to fold in
     stored: StoredScales | None = field(compare=False)
     model: int  # tells apart the sites of several prepared models
+    axis: int = 0  # of the channels that the batch norm scales
 
 
 def not_constant(mark: WeightMark) -> ValueError:
@@ -146,7 +147,7 @@ def mark_folded(
 
 mark_activation.register_fake(lambda x, index: torch.empty_like(x))
 mark_weight.register_fake(lambda weight, index: weight.new_empty(weight.shape))
-mark_folded.register_fake(lambda w, *_: (w.new_empty(w.shape), w.new_empty(w.shape[:1])))
+mark_folded.register_fake(lambda w, _, mean, *__: (w.new_empty(w.shape), w.new_empty(mean.shape)))
 
 
 @contextmanager
@@ -160,6 +161,8 @@ def marking(model: nn.Module, marks: Marks) -> Iterator[None]:
 
 
 class Marking(Quantizer):
+    folds_transposed = True
+
     def __init__(self, root: Root, marks: Marks) -> None:
         plan = root._qatsync.plan
         self.marks, self.target = marks, plan.target
@@ -168,6 +171,11 @@ class Marking(Quantizer):
         self._updates = root.qatsync_updates.tolist()
         self._stored = {
             site.name: scales_in(root, site, torch.device("cpu")) for site in plan.weights
+        }
+        self._axes = {
+            own.weight.name: op.axis
+            for key, own in plan.ops.items()
+            if own.weight and isinstance(op := plan.graph.nodes[key].op, WeightedOp)
         }
         self._scales = [
             [x.item() for x in reference.scale_and_zero_point(span, site.format)]
@@ -218,7 +226,8 @@ class Marking(Quantizer):
             return reference.layer_parameters(weight, bias, site.format, norm)
         stored = self._stored[site.name] if fits(site, weight) else None
         eps = None if norm is None else norm.eps
-        mark = WeightMark(site.name, self.target, site.format, eps, stored, id(context.root))
+        axis = self._axes[site.name]
+        mark = WeightMark(site.name, self.target, site.format, eps, stored, id(context.root), axis)
         if norm is None:
             return mark_weight(weight, self.marks.index(mark)), bias
         return mark_folded(weight, bias, *norm[:4], self.marks.index(mark))

@@ -41,6 +41,11 @@ class Elementwise(Op):
 
 
 @dataclass(frozen=True)
+class Arithmetic(Elementwise):
+    """A sum or a product. With a constant for each channel, it may be half of a frozen norm."""
+
+
+@dataclass(frozen=True)
 class Concatenation(Elementwise):
     def activations(self, args: list[Any]) -> list[Any]:
         return list(args[0])
@@ -50,12 +55,14 @@ class Concatenation(Elementwise):
 
 
 @dataclass(frozen=True)
-class SiLU(Elementwise):
-    """On integers it is two kernels, ``x * sigmoid(x)``, with a site between them."""
+class Gated(Elementwise):
+    """On integers it is two kernels, ``x * gate(x)``, with a site between them."""
 
-    def inner_sites(self, span: Span) -> dict[str, Span]:
-        low, high = (0.5 + math.tanh(end / 2) / 2 for end in span)
-        return {"gate": (low, high)}
+    def gate(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def fused(self, runner: Runner, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:
+        return None
 
     def _run(
         self, runner: Runner, plan: OpPlan, func: Function, args: list[Any], rest: Keywords
@@ -64,18 +71,41 @@ class SiLU(Elementwise):
             return func(*args, **rest)
         given, in_place = args[0], self.writes_to_input(args)
         x = self.with_quantized_inputs(runner, plan, args)[0]
-        if (y := runner.fused_silu(plan, x, in_place and x is given)) is not None:
+        if (y := self.fused(runner, plan, x, in_place and x is given)) is not None:
             return given.copy_(y) if in_place and y is not given else y
         if in_place and x is given:
             x = x.clone()
-        gate = runner.quantize(plan.inner[0], torch.sigmoid(x))
-        y = runner.quantize(plan.output, x * gate if runner.quantizes() else F.silu(x))
+        gate = runner.quantize(plan.inner[0], self.gate(x))
+        y = runner.quantize(plan.output, x * gate if runner.quantizes() else func(x))
         return given.copy_(y) if in_place else y
+
+
+@dataclass(frozen=True)
+class SiLU(Gated):
+    def gate(self, x: Tensor) -> Tensor:
+        return torch.sigmoid(x)
+
+    def inner_sites(self, span: Span) -> dict[str, Span]:
+        low, high = (0.5 + math.tanh(end / 2) / 2 for end in span)
+        return {"gate": (low, high)}
+
+    def fused(self, runner: Runner, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:
+        return runner.fused_silu(plan, x, in_place)
+
+
+@dataclass(frozen=True)
+class Hardswish(Gated):
+    def gate(self, x: Tensor) -> Tensor:
+        return F.hardsigmoid(x)
+
+    def inner_sites(self, span: Span) -> dict[str, Span]:
+        low, high = (min(max(0.5 + end / 6, 0.0), 1.0) for end in span)
+        return {"gate": (low, high)}
 
 
 _PAIR = dict.fromkeys(["input", "other"])
 _SLOPED = {"input": None, "negative_slope": 0.01, "inplace": False}
-_ADD, _MUL = (Elementwise(kind, _PAIR, (0, 1)) for kind in ("add", "mul"))
+_ADD, _MUL = (Arithmetic(kind, _PAIR, (0, 1)) for kind in ("add", "mul"))
 _SIGMOID = Elementwise("sigmoid", limits=(-7.0, 7.0), saves_result=True)
 _LEAKY_RELU = Elementwise("leaky_relu", saves_result=True)
 
@@ -91,6 +121,6 @@ ROWS: Rows = [
     (_LEAKY_RELU.as_in_place(), [F.leaky_relu_]),
     (Elementwise("avg_pool"), [F.avg_pool2d, F.adaptive_avg_pool2d]),
     (SiLU("silu", FLAGGED, limits=(-7.0, math.inf)), [F.silu]),
-    (Elementwise("hardswish", FLAGGED, limits=(-4.0, math.inf)), [F.hardswish]),
+    (Hardswish("hardswish", FLAGGED, limits=(-4.0, math.inf)), [F.hardswish]),
     (Elementwise("hardsigmoid", FLAGGED, limits=(-4.0, 4.0)), [F.hardsigmoid]),
 ]

@@ -24,9 +24,12 @@ class Layer(WeightedOp):
         args = self.with_quantized_inputs(runner, plan, args)
         return runner.run_layer(LayerCall(self, plan, func, args, rest))
 
-    def takes_own_bias(self, args: list[Any], result: Tensor) -> bool:
-        """Whether a call has its output channels on axis 1, where a batch norm can fold into it."""
-        return self.bias is not None and self.axis == 0 and result.dim() == args[self.weight].dim()
+    def can_absorb_norm(self, args: list[Any], result: Tensor) -> bool:
+        """Whether axis 1 of a call's result has its weight's channels, and it takes a bias."""
+        weight = args[self.weight]
+        if self.bias is None or result.dim() != weight.dim() or weight.dim() < 2:
+            return False
+        return result.shape[1] == weight.shape[self.axis]  # not so if transposed, with groups
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class Fold:
 
     up: int
     path: tuple[str, ...]
+    any_spelling: bool = False  # whether it may be any module, and ``x * factor + shift`` too
 
 
 @dataclass(frozen=True)

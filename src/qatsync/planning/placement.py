@@ -231,7 +231,8 @@ class _Placement:
         owner = module_of(key.path[:depth])
         if between & self._checkpointing:
             return None
-        return Fold(len(key.path) - depth, tuple(filter(None, name[len(owner) :].split("."))))
+        path = tuple(filter(None, name[len(owner) :].split(".")))
+        return Fold(len(key.path) - depth, path, any_spelling=self.selection.placement > 1)
 
 
 def _stretch(table: dict[str, Stretch], name: str, size: int) -> Stretch:

@@ -6,24 +6,31 @@ reader gets the unfolded result. In eager mode a stand-in tensor does that. Unde
 layer is traced both ways, and the one that nothing reads is dropped.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
-from qatsync.ops.base import LayerCall
+from qatsync.ops.base import LayerCall, Op
+from qatsync.ops.norm import is_per_channel
 from qatsync.ops.sites import Fold
 from qatsync.runtime import changes, gathered
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.quantizer import Quantizer
-from qatsync.runtime.stand_in import DeferredLayer, StandIn, modes_for
+from qatsync.runtime.stand_in import DeferredLayer, StandIn, affine_norm, modes_for
 
 
 def defer(frame: ModuleCall, quantizer: Quantizer, fold: Fold, call: LayerCall) -> Tensor:
     """What to return in place of a layer's output, when a batch norm should come next."""
-    owner = _owner(frame, fold) if quantizer.quantizes else None
+    can_fold = quantizer.quantizes and (call.op.axis == 0 or quantizer.folds_transposed)
+    owner = _owner(frame, fold) if can_fold else None
     if owner is None or call.input.dim() != call.weight.dim():
         return gathered.run(frame, call, quantizer.layer, frame, call, None)
-    layer = DeferredLayer(quantizer, frame, call)
+    return _postponed(DeferredLayer(quantizer, frame, call), owner)
+
+
+def _postponed(layer: DeferredLayer, owner: ModuleCall) -> Tensor:
     if torch.compiler.is_compiling():
         output = layer.run(None)
         owner.traced_layer = output, layer
@@ -46,23 +53,50 @@ def _owner(frame: ModuleCall, fold: Fold) -> ModuleCall | None:
         if child is None or private.has_hooks(child):
             return None
         norm = child
-    if owner.checkpointed or not isinstance(norm, private.BatchNorm) or norm.training:
-        return None
-    return owner
+    is_frozen = not norm.training if isinstance(norm, private.BatchNorm) else fold.any_spelling
+    return owner if is_frozen and not owner.checkpointed else None
 
 
 def deferred_layer(frame: ModuleCall, x: Tensor) -> DeferredLayer | None:
     """The layer whose output ``x`` is, if that was left for this batch norm to run."""
     layer = _layer_of(frame, x)
+    return layer if layer is not None and layer.factor is None else None
+
+
+def fold_arithmetic(frame: ModuleCall, op: Op, args: tuple[Any, ...]) -> Tensor | None:
+    """The result, if this is either half of ``x * factor + shift`` on a deferred layer's output."""
+    for x, constant in (args, args[::-1]):
+        layer = _layer_of(frame, x)
+        if layer is None or not _takes(layer, op, constant):
+            continue
+        if layer.factor is not None:
+            return layer.run(affine_norm(layer.factor, constant))
+        scaled = DeferredLayer(layer.quantizer, layer.context, layer.call)
+        scaled.factor = constant
+        return _postponed(scaled, _holder(frame, x) or frame)
+    return None
+
+
+def _takes(layer: DeferredLayer, op: Op, constant: Any) -> bool:
+    call, fold = layer.call, layer.call.plan.fold
+    is_next = op.kind == ("mul" if layer.factor is None else "add") and not op.in_place
+    if fold is None or not fold.any_spelling or not is_next or type(constant) is StandIn:
+        return False
+    return is_per_channel(constant, call.weight.shape[call.op.axis], call.weight.dim())
+
+
+def _layer_of(frame: ModuleCall, x: Any) -> DeferredLayer | None:
+    if not torch.compiler.is_compiling():
+        layer = x.unread_layer() if type(x) is StandIn else None
+    else:
+        owner = _holder(frame, x)
+        layer = None if owner is None or owner.traced_layer is None else owner.traced_layer[1]
     return layer if layer is not None and layer.modes == modes_for(layer.call.input) else None
 
 
-def _layer_of(frame: ModuleCall, x: Tensor) -> DeferredLayer | None:
-    if not torch.compiler.is_compiling():
-        return x.unread_layer() if type(x) is StandIn else None
+def _holder(frame: ModuleCall, x: Any) -> ModuleCall | None:
+    """Under a compiler: the frame that knows which layer made ``x``."""
     owner: ModuleCall | None = frame
-    while owner is not None:
-        if owner.traced_layer is not None and owner.traced_layer[0] is x:
-            return owner.traced_layer[1]
+    while owner is not None and (owner.traced_layer is None or owner.traced_layer[0] is not x):
         owner = owner.parent
-    return None
+    return owner

@@ -10,6 +10,7 @@ from qatsync.distributed.shards import is_dtensor, local
 from qatsync.formats.reference import Clamp
 from qatsync.interception import modes
 from qatsync.ops.base import Keywords, LayerCall, Op, WeightedOp
+from qatsync.ops.elementwise import Arithmetic
 from qatsync.ops.norm import BatchNorm
 from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
 from qatsync.ops.table import OPS
@@ -59,6 +60,11 @@ class Frame(ModuleCall):
             return self._noted(op, plan, bound, output)
         if op.in_place and batch_norm.is_idle_batch_count(self, args[0]):
             return args[0]
+        is_pair = type(op) is Arithmetic and len(args) == 2 and not kwargs
+        if is_pair and (folded := folding.fold_arithmetic(self, op, args)) is not None:
+            plan = self._next_plan(op)
+            output = folded if plan is None else self.quantize(plan.output, folded)
+            return self._noted(op, plan, [], output)
         if op.kind not in self.table.ops and not op.is_layer:
             return self._run_other(func, args, kwargs)
         bound, rest = op.bind(settled(args), kwargs)

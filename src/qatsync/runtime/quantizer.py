@@ -43,6 +43,8 @@ class Context(Protocol):
 class Quantizer:
     # False leaves weights, biases, batch norms and SiLUs as the float model computes them.
     quantizes = True
+    # A transposed convolution absorbs its batch norm only in a file, which changes no code.
+    folds_transposed = False
 
     def enter(self, root: Tables, args: tuple[object, ...], kwargs: Keywords) -> None:
         """Called with the arguments whenever the model, or a part of it, is called from outside."""

@@ -23,12 +23,22 @@ def modes_for(x: Tensor) -> tuple[bool, torch.dtype | None]:
     return torch.is_grad_enabled(), torch.get_autocast_dtype(kind) if casts else None
 
 
+def affine_norm(factor: Tensor, shift: Tensor | None) -> Norm:
+    """The batch norm that computes ``x * factor + shift``."""
+    gamma, beta = factor.flatten(), None if shift is None else shift.flatten()
+    return Norm(torch.zeros_like(gamma), torch.ones_like(gamma), gamma, beta, 0.0)
+
+
 class DeferredLayer:
+    factor: Tensor | None = None  # for each channel, if the output has been multiplied by one
+
     def __init__(self, quantizer: Quantizer, context: Context, call: LayerCall) -> None:
         self.quantizer, self.context, self.call = quantizer, context, call
         self.name, self.modes = call.plan.name, modes_for(call.input)
 
     def run(self, norm: Norm | None) -> Tensor:
+        if norm is None and self.factor is not None:
+            norm = affine_norm(self.factor, None)
         return self.quantizer.layer(self.context, self.call, norm)
 
     def stand_in(self) -> Tensor:

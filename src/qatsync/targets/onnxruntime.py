@@ -47,7 +47,8 @@ class OnnxRuntime(Target):
 
         That keeps masks, residual streams around a layer norm and post-processing in float.
         """
-        between = BetweenLayers(selection, _INTEGER_KERNELS, _ACTIVATION_FUNCTIONS)
+        kernels = _INTEGER_KERNELS | {"hardswish"} if selection.placement > 1 else _INTEGER_KERNELS
+        between = BetweenLayers(selection, kernels, _ACTIVATION_FUNCTIONS)
         for key, node in selection.nodes.items():
             if (fmt := selection.int8_format(key)) is None:
                 continue

@@ -6,6 +6,7 @@ from qatsync.capture.graph import Key, Node, Source, Use
 from qatsync.formats.scaled import ActivationFormat
 from qatsync.ops.base import Op
 from qatsync.ops.clamps import Clamp
+from qatsync.ops.elementwise import Arithmetic
 from qatsync.ops.norm import BatchNorm
 
 
@@ -74,7 +75,14 @@ class Selection:
                     self.outputs.setdefault(key, fmt)
 
     def _norm_after(self, key: Key) -> Key | None:
-        return self._fusing_user(key, BatchNorm) if key in self.layers else None
+        """A batch norm, or the sum that ends ``x * factor + shift``."""
+        if key not in self.layers:
+            return None
+        product = self._fusing_user(key, Arithmetic) if self.placement > 1 else None
+        if product is None or product.kind != "mul":
+            return self._fusing_user(key, BatchNorm)
+        total = self._fusing_user(product, Arithmetic)
+        return total if total is not None and total.kind == "add" else None
 
     def _fusing_user(self, key: Key, family: type[Op]) -> Key | None:
         if (user := self.only_user(key)) is None:

@@ -41,7 +41,7 @@ class TensorRT(Target):
 def _features(selection: Selection) -> set[Source]:
     """The values that layers take, and those that come from one through ops of the table."""
     features = selection.layer_inputs()
-    derived: set[Key | None] = set()
+    derived: set[Key | None] = set(selection.folds.values())
     for key, node in selection.nodes.items():
         sources = {source for sources in node.inputs for source in sources}
         features |= {source for source in sources if source.producer in derived}

@@ -1,6 +1,10 @@
 """Lowering activation markers to QuantizeLinear and DequantizeLinear."""
 
+import math
+from dataclasses import replace
+
 import onnx_ir as ir
+import torch
 
 from qatsync.exporters.markers import ActivationMark, Marks
 from qatsync.exporters.onnx import editing
@@ -37,23 +41,84 @@ def mark_of(value: ir.Value | None) -> ActivationMark | None:
     return None if value is None else value.meta.get("mark")
 
 
+def is_four_bit(mark: ActivationMark | None) -> bool:
+    """Whether these are narrow codes in uint8, which ONNX Runtime's 8-bit kernels take."""
+    if mark is None or not isinstance(mark.target, OnnxRuntime):
+        return False
+    return mark.format.number.dtype == torch.uint8 and mark.format.number.bits < 8
+
+
 def _lower_marker(node: ir.Node, mark: ActivationMark) -> None:
-    add, x = Before(node, mark.name), node.inputs[0]
+    is_clipped = is_four_bit(mark) and _quantize_in_convolution(node, mark)
+    if isinstance(mark.target, OnnxRuntime) and mark.format.is_static_int8:
+        mark = _hardsigmoid_as_sum(node, mark)
+    rounded = _rounded(Before(node, mark.name), node.inputs[0], mark, is_clipped)
+    editing.replace(node.outputs[0], rounded)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+
+
+def _quantize_in_convolution(marker: ir.Node, mark: ActivationMark) -> bool:
+    """Also round before a ReLU and pooling, which changes no code, to end a kernel with a Q."""
+    between, value = [], marker.inputs[0]
+    while value is not None and editing.only_reader(value) and (node := value.producer()):
+        if node.op_type == "Conv" and between and is_four_bit(mark_of(node.inputs[0])):
+            break
+        if node.op_type not in ("Flatten", "MaxPool", "Relu", "Reshape"):
+            return False
+        between.append(node)
+        value = node.inputs[0]
+    else:
+        return False
+    low, high = mark.clamp or (-math.inf, math.inf)
+    for relu in (node for node in between if node.op_type == "Relu"):
+        relu.op_type, low = "Identity", 0.0
+    with editing.after(value, mark.name) as (add, result):
+        result(_rounded(add, value, replace(mark, clamp=(low, high))))
+    return True
+
+
+def _hardsigmoid_as_sum(marker: ir.Node, mark: ActivationMark) -> ActivationMark:
+    """It has no integer kernel, but is a sum that the site then clamps, and a sum has one."""
+    gate = editing.made_by(marker.inputs[0], "HardSigmoid")
+    source = None if gate is None else mark_of(gate.inputs[0])
+    if gate is None or source is None or not source.format.is_static_int8 or mark.clamp:
+        return mark
+    add, given = Before(marker, mark.name), editing.made_by(gate.inputs[0], "DequantizeLinear")
+    assert given is not None
+    slope = gate.attributes.get_float("alpha", 0.2) * source.scale
+    offset = gate.attributes.get_float("beta", 0.5)
+    codes, _, zero_point = given.inputs
+    terms = (
+        [codes, add.constant("slope", slope, ir.DataType.FLOAT), zero_point],
+        [
+            add.constant("one", 1, ir.DataType.UINT8),
+            add.constant("offset", offset, ir.DataType.FLOAT),
+            add.constant("zero", 0, ir.DataType.UINT8),
+        ],
+    )
+    marker.replace_input_with(0, add.node("Add", [add.node("DequantizeLinear", t) for t in terms]))
+    return replace(mark, clamp=(0.0, 1.0))
+
+
+def _rounded(
+    add: Before, x: ir.Value | None, mark: ActivationMark, is_clipped: bool = False
+) -> ir.Value:
     dtype = editing.data_type(mark.format.number)
     scale = add.constant("scale", mark.scale, ir.DataType.FLOAT)
     zero_point = add.constant("zero_point", mark.zero_point, dtype)
     low, high = mark.code_limits()
-    saturates = (low, high) == (dtype.min, dtype.max)
+    saturates = is_clipped or (low, high) == (dtype.min, dtype.max)
     # A clamp in float, between a kernel and its Q, would send that kernel back to float.
     on_codes = isinstance(mark.target, OnnxRuntime) and dtype == ir.DataType.UINT8
     if not saturates and not on_codes:
         x = _clamp_floats(add, x, mark, low, high, dtype)
     codes = add.node("QuantizeLinear", [x, scale, zero_point])
+    codes.meta["site"] = mark
     if not saturates and on_codes:
         ends = [add.constant("low", low, dtype), add.constant("high", high, dtype)]
         codes = add.node("Clip", [codes, *ends])
-    editing.replace(node.outputs[0], _dequantize(add, [codes, scale, zero_point], mark))
-    add.graph.remove(node, safe=True)
+    return dequantize(add, [codes, scale, zero_point], mark)
 
 
 def _clamp_floats(
@@ -70,7 +135,7 @@ def _clamp_floats(
     return add.node("Clip", [x, *(add.constant("end", end, ir.DataType.FLOAT) for end in ends)])
 
 
-def _dequantize(add: Before, inputs: list[ir.Value | None], mark: ActivationMark) -> ir.Value:
+def dequantize(add: Before, inputs: list[ir.Value | None], mark: ActivationMark) -> ir.Value:
     value = add.node("DequantizeLinear", inputs)
     value.meta["mark"] = mark
     return value
@@ -107,7 +172,7 @@ def _carry_through(node: ir.Node) -> None:
         node.graph.insert_after(node, anchor)
         add = Before(anchor, f"{mark.name}/{node.name}")
         codes = add.node("QuantizeLinear", [output, *source.inputs[1:]])
-        moved = _dequantize(add, [codes, *source.inputs[1:]], mark)
+        moved = dequantize(add, [codes, *source.inputs[1:]], mark)
         moved.type, moved.shape = output.type, output.shape
         node.graph.remove(anchor)
         for reader, position in uses:
@@ -157,7 +222,7 @@ def _copy_into_branches(node: ir.Node) -> None:
     for reader, position in list(node.outputs[0].uses()):
         if reader.graph is not node.graph:
             mark = node.outputs[0].meta["mark"]
-            copied = _dequantize(Before(reader, mark.name), list(node.inputs), mark)
+            copied = dequantize(Before(reader, mark.name), list(node.inputs), mark)
             reader.replace_input_with(position, copied)
 
 

@@ -1,6 +1,7 @@
 """Small tools for editing an ONNX graph."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,11 @@ def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
     return node if node is not None and node.op_type == op_type else None
 
 
+def only_reader(value: ir.Value) -> ir.Node | None:
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+
+
 def operand(node: ir.Node, position: int) -> ir.Value | None:
     return node.inputs[position] if position < len(node.inputs) else None
 
@@ -54,6 +60,18 @@ class Before:
 
     def constant(self, label: str, array: Any, dtype: ir.DataType | None = None) -> ir.Value:
         return initializer(self.graph, f"{self.name}/{label}", array, dtype)
+
+
+@contextmanager
+def after(value: ir.Value, name: str) -> Iterator[tuple[Before, Callable[[ir.Value], None]]]:
+    """Add nodes that read ``value``. Its readers get the one that is handed to the function."""
+    node, anchor = value.producer(), ir.node("Identity", [None])
+    assert node is not None
+    assert node.graph is not None
+    node.graph.insert_after(node, anchor)
+    replace(value, anchor.outputs[0])
+    yield Before(anchor, name), lambda result: replace(anchor.outputs[0], result)
+    node.graph.remove(anchor, safe=True)
 
 
 def initializer(graph: ir.Graph, stem: str, array: Any, dtype: ir.DataType | None) -> ir.Value:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qatsync.exporters.codes import Codes, of_marker
 from qatsync.exporters.markers import ActivationMark, Marks, WeightMark, not_constant
-from qatsync.exporters.onnx import activations, editing
+from qatsync.exporters.onnx import activations, editing, four_bits
 from qatsync.exporters.onnx.editing import Before
 from qatsync.exporters.onnx.marker_nodes import WEIGHT, mark_at
 from qatsync.targets.onnxruntime import SAFE_WEIGHT, OnnxRuntime
@@ -86,7 +86,9 @@ class _Weight:
         is_onnxruntime = isinstance(self.mark.target, OnnxRuntime)
         if on_integers and is_onnxruntime and layer.op_type == "MatMul":
             _settle_added_bias(layer, weight.codes.shape[1])
-        if source is not None and on_integers and self._may_overflow(layer, weight, source):
+        if source is not None and self._takes_four_bits(layer, source, weight):
+            value = self._for_four_bits(layer, weight, source)
+        elif source is not None and on_integers and self._may_overflow(layer, weight, source):
             self.marks.too_wide.add(self.mark.name)
             value = self._expanded(add, weight)
         elif not is_onnxruntime or _is_all_float8(source, self.mark):
@@ -94,13 +96,39 @@ class _Weight:
             value = self._dequantized(add, self._stored(add, weight), weight, axis)
         elif source is not None and on_integers:
             value = self._for_integer_kernel(add, layer, weight, source.scale)
-        elif source is not None and not source.format.is_static_int8 and is_product:
-            value = self._expanded(add, weight)  # MatMulNBits would round its input again
+        elif not is_product or (source is not None and not source.format.is_static_int8):
+            # A DQ would run on each call, and MatMulNBits would round a narrow input again.
+            value = self._expanded(add, weight)
         else:
             if layer.op_type == "Gemm" and _as_matmul(layer) and axis == 0:
                 weight, axis = weight.transposed([1, 0]), 1
             value = self._dequantized(add, self._stored(add, weight), weight, axis)
         layer.replace_input_with(1, value)
+
+    def _takes_four_bits(self, layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:
+        if not activations.is_four_bit(source) or not _has_plain_codes(layer, weight):
+            return False
+        if layer.op_type == "Conv" and not (
+            _ends_in_four_bits(layer, weight) or four_bits.can_be_product(layer)
+        ):
+            return False
+        return not self._may_overflow(layer, weight, source)
+
+    def _for_four_bits(self, layer: ir.Node, weight: Codes, source: ActivationMark) -> ir.Value:
+        """The model's bias is a float, so it is fitted to the output's codes, or added after."""
+        if layer.op_type == "MatMul":
+            _settle_added_bias(layer, weight.codes.shape[1])
+        has_bias = editing.operand(layer, 2) is not None
+        if layer.op_type != "Conv":
+            if has_bias:
+                _add_bias_after(layer)
+        elif (output := _ends_in_four_bits(layer, weight)) is None:
+            weight = four_bits.as_product(layer, weight)
+        elif has_bias and (bias := _constant_bias(layer, len(weight.codes))) is not None:
+            gain = self.mark.target.bias_gain(self.mark.format) or 1
+            weight, bias = four_bits.fit_bias(weight, bias, source.scale, output, gain)
+            layer.replace_input_with(2, Before(layer, self.mark.name).constant("bias", bias))
+        return self._for_integer_kernel(Before(layer, self.mark.name), layer, weight, source.scale)
 
     def _feed_lookup(self, add: Before, lookup: ir.Node, table: Codes) -> None:
         """Dequantize only the rows that are read, so the table stays integers in memory too."""
@@ -212,8 +240,20 @@ def _constant_bias(layer: ir.Node, channels: int) -> np.ndarray | None:
 
 
 def _has_integer_kernel(layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:
+    return _has_plain_codes(layer, weight) and source.format.is_static_int8
+
+
+def _has_plain_codes(layer: ir.Node, weight: Codes) -> bool:
     is_plain = weight.group_size is None and layer.op_type != "ConvTranspose"
-    return is_plain and weight.codes.dtype == np.int8 and source.format.is_static_int8
+    return is_plain and weight.codes.dtype == np.int8
+
+
+def _ends_in_four_bits(conv: ir.Node, weight: Codes) -> ActivationMark | None:
+    """The site of its output, if the kernel can write those codes."""
+    has_bias = editing.operand(conv, 2) is not None
+    if has_bias and _constant_bias(conv, len(weight.codes)) is None:
+        return None
+    return four_bits.output_of(conv)
 
 
 def _settle_added_bias(matmul: ir.Node, channels: int) -> None:
@@ -263,15 +303,11 @@ def _output_axis(layer: ir.Node) -> int:
 
 def _add_bias_after(layer: ir.Node) -> None:
     """For a bias that has no int32 form, such as one that is computed from the input."""
-    assert layer.graph is not None
     product, bias = layer.outputs[0], layer.inputs[2]
     layer.resize_inputs(2)
-    total = ir.node("Add", [None, bias])
-    layer.graph.insert_after(layer, total)
-    editing.replace(product, total.outputs[0])
-    total.replace_input_with(0, product)
-    if layer.op_type == "Conv":
-        add = Before(total, f"{layer.name}/bias")
-        assert product.shape is not None
-        axes = add.constant("axes", np.arange(1, len(product.shape) - 1))
-        total.replace_input_with(1, add.node("Unsqueeze", [bias, axes]))
+    with editing.after(product, f"{layer.name}/bias") as (add, result):
+        if layer.op_type == "Conv":
+            assert product.shape is not None
+            axes = add.constant("axes", np.arange(1, len(product.shape) - 1))
+            bias = add.node("Unsqueeze", [bias, axes])
+        result(add.node("Add", [product, bias]))
