@@ -230,6 +230,7 @@ def test_a_broken_factory_gets_one_line(tmp_path, monkeypatch, capsys, command, 
 
 def test_a_factory_of_the_wrong_kind_gets_one_line(capsys):
     assert "a list of batches" in refusal(["report", "tests.test_cli:one_batch"], capsys)
+    assert "(prepared model, example)" in refusal(["benchmark", "torch.nn:Identity"], capsys)
     argv = ["check", "tests.test_cli:scripted", "--input-shape", "4,3,8,8"]
     assert "TorchScript" in refusal(argv, capsys)
 

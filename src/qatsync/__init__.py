@@ -8,7 +8,7 @@ from qatsync.data_parallel import DataParallel
 from qatsync.exporters import export, load
 from qatsync.formats.recipe import Recipe
 from qatsync.formats.specs import Activations, Weights
-from qatsync.reporting import report
+from qatsync.reporting import benchmark, report
 from qatsync.runtime.weights import quantized_weights
 from qatsync.training.commit import discard_observations, update_ranges
 from qatsync.training.controls import disabled, freeze, ranges, summary, unfreeze
@@ -20,6 +20,7 @@ __all__ = [
     "DataParallel",
     "Recipe",
     "Weights",
+    "benchmark",
     "calibrate",
     "check",
     "disabled",

@@ -15,6 +15,7 @@ COMMANDS = {
     "train": ("qatsync.train.command", "quantize an image classifier, from folder to ONNX file"),
     "export": ("qatsync.train.export_command", "write a checkpoint as a quantized ONNX file"),
     "report": ("qatsync.train.report_command", "show where the quantization error comes from"),
+    "benchmark": ("qatsync.train.benchmark_command", "time the quantized file against float"),
     "check": ("qatsync.checking.command", "say whether a model survives being split"),
 }
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from qatsync import _trees as trees
 from qatsync._examples import as_call
 from qatsync._random_state import random_state_kept
+from qatsync.exporters import caches
 from qatsync.exporters.interface import Interface, by_name
 from qatsync.exporters.portable import PortableModel, portable
 from qatsync.exporters.trees import Number, Plain, describe
@@ -19,13 +20,15 @@ _REMEMBERS = (
     "the model's output depends on its earlier calls, and the file's cannot: it has the present "
     "state built in. Have forward take that state as an argument, and return the new one."
 )
+_PASS_A_CACHE = ". For a file that takes and returns it, put a filled one in the example."
 
 
 class Call:
     def __init__(self, model: PortableModel, example: Any) -> None:
         self.model, self._portable = model.module, model
         self.untouched = model.untouched
-        args, kwargs = as_call(example)
+        args, kwargs = caches.opened(as_call(example))
+        self._has_cache = _has_cache([*args, *kwargs.values()])
         parameters = inspect.signature(self.model.forward).parameters
         # In the order of forward, so that names given by the user do not depend on a dict's.
         kwargs = {**{name: kwargs[name] for name in parameters if name in kwargs}, **kwargs}
@@ -44,6 +47,7 @@ class Call:
         _check_output(self._output)
         self.layout = describe(self._output)
         self.expected = flat(self._output)
+        self.cache_inputs = caches.growing(self.example, self.expected)
 
     def _choose_inputs(self, given: dict[str, Tensor]) -> None:
         """A tensor that is passed twice becomes two inputs, unless the model can tell.
@@ -77,7 +81,9 @@ class Call:
         by_path = dict(zip(self.paths, inputs, strict=True))
         values = (by_path[source] for source in self._sources.values())
         args, kwargs = trees.map_tensors(lambda _: next(values), self._call)
-        return self._portable(*args, **kwargs)
+        named = {name: caches.closed(value) for name, value in kwargs.items()}
+        output = self._portable(*map(caches.closed, args), **named)
+        return caches.opened(output) if self._has_cache else output
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The outputs in PyTorch. Neither the inputs nor the model keep a trace of it."""
@@ -97,6 +103,7 @@ class Call:
         """What the model has, and a file cannot."""
         outputs = [
             f"the output {path} is a {type(leaf).__name__}, which the file leaves out"
+            + (_PASS_A_CACHE if type(leaf).__name__ == "DynamicCache" else "")
             for path, leaf in trees.leaves(self._output)
             if not isinstance(leaf, Tensor | Plain)
         ]
@@ -141,7 +148,10 @@ class Call:
         for name, parameter in self._parameters.items():
             if name not in self._named and isinstance(parameter.default, Number | str):
                 fixed[name] = repr(parameter.default)
-        return Interface(self._positional, inputs, fixed, self.layout, target, required=required)
+        cache = [input_names[place] for place in self.cache_inputs]
+        return Interface(
+            self._positional, inputs, fixed, self.layout, target, required=required, cache=cache
+        )
 
     def _can_be_left_out(self, path: str) -> bool:
         """Whether a call without this fixed value cannot mean another value."""
@@ -180,6 +190,16 @@ def _as_tensor(number: Any) -> Tensor:
     whole = torch.bool if isinstance(number, bool | torch.SymBool) else torch.int64
     is_float = isinstance(number, float | torch.SymFloat)
     return torch.scalar_tensor(number, dtype=torch.float32 if is_float else whole)
+
+
+def _has_cache(arguments: list[Any]) -> bool:
+    found = [each for each in arguments if isinstance(each, caches.Pairs)]
+    if not all(each and each[0][0].numel() for each in found):
+        raise ValueError(
+            "the example's cache is empty, so its shapes are unknown. Run the model on a few "
+            "tokens, and pass the cache that it returns. The file takes an empty one all the same."
+        )
+    return bool(found)
 
 
 def _check_arguments(leaves: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qatsync import _trees as trees
+from qatsync.exporters import caches
 
 METADATA_KEY = "qatsync"
 FORMAT_VERSION = 1
@@ -26,11 +27,13 @@ class Interface:
     version: int = FORMAT_VERSION
     # The fixed values that a call must repeat, since the model would use others if left out.
     required: list[str] = field(default_factory=list)
+    cache: list[str] = field(default_factory=list)  # inputs that are empty if all are left out
 
     def to_json(self) -> str:
         fields = asdict(self)
-        if not self.required:  # so that versions of qatsync without it can read the file
-            del fields["required"]
+        for name in ("required", "cache"):
+            if not fields[name]:  # so that versions of qatsync without it can read the file
+                del fields[name]
         return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
@@ -47,7 +50,7 @@ class Interface:
         """The file's inputs by name. Keywords may be the model's or the file's."""
         feed: dict[str, Any] = {}
         names = list(dict.fromkeys(self.inputs.values()))
-        given = dict(trees.leaves(by_name(self.positional, args, kwargs)))
+        given = dict(trees.leaves(caches.opened(by_name(self.positional, args, kwargs))))
         for path, value in given.items():
             if path in self.inputs or path in names:
                 name = self.inputs.get(path, path)
@@ -64,7 +67,8 @@ class Interface:
                 raise TypeError(
                     f"the file has no input {path!r}; it takes {', '.join(names)}{hint}"
                 )
-        if missing := [name for name in names if feed.get(name) is None]:
+        missing = [name for name in names if feed.get(name) is None]
+        if missing and missing != self.cache:
             raise TypeError(f"the file also needs {', '.join(missing)}")
         if left_out := [
             f"{path}={self.fixed[path]}" for path in self.required if path not in given

@@ -56,6 +56,8 @@ class Record(dict[Any, Any]):
     """Stands for a dataclass or a transformers output: read by key, attribute or position."""
 
     def __getattr__(self, name: str) -> Any:
+        if name == "past_key_values" and "cache" in self:  # its name before transformers renamed it
+            return self["cache"]
         if name not in self:
             raise AttributeError(f"the output has no {name!r}, only {list(self)}")
         return self[name]

@@ -1,11 +1,10 @@
 """The exported file: writing it, and measuring it on ONNX Runtime."""
 
 import dataclasses
+import functools
 import json
 import logging
-import statistics
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import qatsync
 from qatsync._files import write_atomically
 from qatsync._random_state import random_state_kept
 from qatsync.exporters.onnx import runtime
+from qatsync.exporters.timing import take_turns
 from qatsync.train.classifier import Classifier, logits, noise
 
 _TIMING_SECONDS = 1.0
@@ -73,8 +73,7 @@ class Session:
     """An ONNX file on a given number of CPU threads, with the options that its target needs."""
 
     def __init__(self, path: Path, threads: int) -> None:
-        options = runtime.session_options(runtime.target_of(path))
-        options.intra_op_num_threads = threads
+        options = runtime.session_options(runtime.target_of(path), threads=threads)
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._input = self._session.get_inputs()[0].name
 
@@ -84,15 +83,6 @@ class Session:
 
 
 def latencies(paths: list[Path], image: Tensor) -> list[float]:
-    """Median milliseconds on one thread. The files take turns, so they meet the same load."""
-    sessions = [Session(path, threads=1) for path in paths]
-    image = image.cpu()
-    times: list[list[float]] = [[] for _ in paths]
-    deadline = time.perf_counter() + _TIMING_SECONDS
-    while len(times[0]) < 5 or (len(times[0]) < 200 and time.perf_counter() < deadline):
-        for session, seen in zip(sessions, times, strict=True):
-            session(image)  # brings its weights back into the cache
-            start = time.perf_counter()
-            session(image)
-            seen.append(time.perf_counter() - start)
-    return [1000 * statistics.median(seen) for seen in times]
+    """Median milliseconds on one thread."""
+    runs = [functools.partial(Session(path, threads=1), image.cpu()) for path in paths]
+    return take_turns(runs, threads=1, seconds=_TIMING_SECONDS)

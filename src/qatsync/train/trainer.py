@@ -18,6 +18,7 @@ from qatsync.train.signals import Interrupted
 from qatsync.train.world import World
 
 _EXPORT_TOLERANCE = 1.0  # points of top-1
+_TIMING_NOISE = 1.03
 
 
 def train(settings: Settings, world: World) -> int:
@@ -235,8 +236,20 @@ def _finish(job: Job) -> None:
     gap = scores[final]["top1"] - scores.get("exported", scores[final])["top1"]
     if gap > _EXPORT_TOLERANCE:
         job.log.say(f"Warning: the exported file is {gap:.2f} points behind the trained model")
+    if job.classifier.description.target != "tensorrt":  # which the CPU only emulates
+        _warn_if_slower(job)
     if settings.output and settings.export:
         job.log.say(f"The model is {settings.output / 'model.onnx'}")
+
+
+def _warn_if_slower(job: Job) -> None:
+    scores = job.progress.scores
+    before, after = (scores.get(row, {}).get("latency_ms") for row in ("float", "exported"))
+    if job.settings.export and before and after and after > _TIMING_NOISE * before:
+        job.log.say(
+            f"Warning: on this CPU the exported file takes {after / before:.2f} times as long as "
+            "the float one. `qatsync benchmark CHECKPOINT` shows which layers are slow."
+        )
 
 
 def _ship(job: Job) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import onnx_ir as ir
 from torch import Tensor
 
+from qatsync.exporters import caches
 from qatsync.exporters.call import Call
 from qatsync.exporters.onnx import editing
 from qatsync.exporters.variations import Axis, with_size
@@ -14,13 +15,14 @@ from qatsync.exporters.variations import Axis, with_size
 _MOST_TRIES = 64
 
 
-def by_default(example: Sequence[Tensor]) -> dict[Axis, str | None]:
+def by_default(call: Call) -> dict[Axis, str | None]:
     """All but those of an image. Tracing finds out which of them hold features."""
-    return {
+    axes: dict[Axis, str | None] = {
         Axis(position, dim): None
-        for position, x in enumerate(example)
+        for position, x in enumerate(call.example)
         for dim in range(1 if x.dim() > 3 and x.is_floating_point() else x.dim())
     }
+    return axes | {Axis(place, 4 + caches.LENGTH_AXIS): "cached" for place in call.cache_inputs}
 
 
 def grown(call: Call, axes: Collection[Axis]) -> list[Tensor]:

@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from qatsync.exporters import trees
+from qatsync.exporters import caches, trees
 from qatsync.exporters.interface import METADATA_KEY, Interface, as_input
 
 _DTYPES = {"float": "float32", "double": "float64"}  # the others have torch's names
@@ -21,14 +21,18 @@ _TENSORRT = frozenset({"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvi
 class Exported:
     """Takes the model's arguments and returns its outputs. ``session`` is ONNX Runtime's own."""
 
-    def __init__(self, path: Path, providers: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, path: Path, providers: Sequence[Any] | None = None, threads: int | None = None
+    ) -> None:
         if not path.is_file():
             raise FileNotFoundError(f"there is no file at {path}")
         providers = providers or ["CPUExecutionProvider"]
         asked = {each if isinstance(each, str) else each[0] for each in providers}
         try:
             interface = _stored_interface(path)
-            options = session_options(interface.target if interface else "onnxruntime", asked)
+            options = session_options(
+                interface.target if interface else "onnxruntime", asked, threads
+            )
             self.session = onnxruntime.InferenceSession(path, options, providers)
         except Exception as error:  # these errors have no common class
             raise ValueError(f"cannot load {path.name}: {error}") from error
@@ -51,10 +55,26 @@ class Exported:
         return Interface(list(self._inputs), {name: name for name in self._inputs}, {}, layout)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        feed = self._interface.feed(args, kwargs)
+        feed = self._feed(args, kwargs)
         device = next((v.device for v in feed.values() if isinstance(v, Tensor)), "cpu")
         outputs = self.run([feed[name] for name in self._inputs])
         return trees.rebuild(self._interface.output, (each.to(device) for each in outputs))
+
+    def arrays(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, np.ndarray]:
+        """What the session takes for this call of the model."""
+        return {
+            name: _as_array(x, self._inputs[name]) for name, x in self._feed(args, kwargs).items()
+        }
+
+    def _feed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        feed = self._interface.feed(args, kwargs)
+        for name in self._interface.cache:
+            if feed.get(name) is None:
+                batch = len(next(x for x in feed.values() if x is not None and x.ndim))
+                shape = [n if isinstance(n, int) else batch for n in self._inputs[name].shape]
+                shape[caches.LENGTH_AXIS] = 0
+                feed[name] = torch.empty(shape)
+        return feed
 
     def run(self, inputs: Sequence[Any]) -> list[Tensor]:
         """The file's own outputs for its own inputs, both in the file's order."""
@@ -81,9 +101,11 @@ def target_of(path: Path) -> str:
     return interface.target if interface else "onnxruntime"
 
 
-def session_options(target: str, providers: Collection[str] = ()) -> onnxruntime.SessionOptions:
+def session_options(
+    target: str, providers: Collection[str] = (), threads: int | None = None
+) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads or torch.get_num_threads()
     options.log_severity_level = 4  # errors are raised in any case
     # By default, the float inputs of a layer with integer weights are rounded to 8 bits.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")

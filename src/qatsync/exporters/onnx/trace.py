@@ -67,6 +67,7 @@ class _Tracer:
         onnx.model.opset_imports[marker_nodes.DOMAIN] = 1
         tidy.drop_unused(onnx.model)
         self.float_weights |= float_layers.float_weights(onnx.model)
+        float_layers.name_layers(onnx.model, self.call.model)
         tidy.simplify(onnx.model)
         return onnx.model
 

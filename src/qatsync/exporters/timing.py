@@ -1,0 +1,41 @@
+"""Timing exported files on their runtime."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+_FEWEST_RUNS, _MOST_RUNS = 5, 200
+
+
+class Kernel(NamedTuple):
+    """One step of a runtime's plan for a file."""
+
+    name: str
+    milliseconds: float
+    layer: str | None = None  # the name of the op whose products it computes, as summary has it
+    on_integers: bool = False
+
+
+class Timed(Protocol):
+    """A file that is loaded with one input. Each runtime has ``Timed(path, example, threads)``."""
+
+    def run(self) -> object: ...
+
+    def kernels(self) -> list[Kernel]: ...
+
+
+def take_turns(runs: Sequence[Callable[[], object]], threads: int, seconds: float) -> list[float]:
+    """The median milliseconds of each. By taking turns, they meet the same load."""
+    # A thread's own clock stops while other programs have its core. Windows' ticks too slowly.
+    clock = time.thread_time if threads == 1 and sys.platform != "win32" else time.perf_counter
+    times: list[list[float]] = [[] for _ in runs]
+    deadline = clock() + seconds
+    while len(times[0]) < _FEWEST_RUNS or (len(times[0]) < _MOST_RUNS and clock() < deadline):
+        for run, seen in zip(runs, times, strict=True):
+            run()  # brings its weights back into the cache
+            start = clock()
+            run()
+            seen.append(clock() - start)
+    return [1000 * statistics.median(seen) for seen in times]

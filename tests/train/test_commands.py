@@ -1,0 +1,39 @@
+import json
+import re
+
+import pytest
+
+from qatsync.cli import main
+from qatsync.train import trainer
+from tests.train.helpers import train
+
+
+def test_a_checkpoint_needs_no_other_argument(finished, tmp_path, capsys):
+    paths = [tmp_path / "new" / "r.json", tmp_path / "r.html"]
+    flags = [word for path in paths for word in ("-o", str(path))]
+    assert main(["report", str(finished / "checkpoint.pth"), *flags]) == 0
+    saved = json.loads(paths[0].read_text())
+    assert 0 < saved["output_error"] < 0.1
+    assert max(row["clipped"] for row in saved["rows"]) < 0.05  # the images are normalised alike
+    assert saved["rows"][0]["name"] in capsys.readouterr().out
+    assert paths[1].read_text().startswith("<!doctype html>")
+
+
+def test_a_benchmark_of_a_checkpoint(finished, capsys):
+    assert main(["benchmark", str(finished / "checkpoint.pth"), "-b", "2", "--rows", "99"]) == 0
+    printed = capsys.readouterr().out
+    (layers,) = re.findall(r"(\d+) of \1 layers ran on integer kernels", printed)
+    assert len(re.findall(r":(conv +.* QLinearConv|linear +.* QGemm)", printed)) == int(layers)
+
+
+@pytest.mark.parametrize(("exported", "warns"), [(1.5, True), (0.9, False)])
+def test_the_trainer_warns_of_a_slower_file(
+    data, finished, tmp_path, monkeypatch, capsys, exported, warns
+):
+    def ship(job):
+        job.progress.scores["float"] = {"latency_ms": 1.0}
+        job.progress.scores["exported"] = {"latency_ms": exported, "top1": 100.0}
+
+    monkeypatch.setattr(trainer, "_ship", ship)
+    train(data, tmp_path, f"--resume {finished / 'checkpoint.pth'} --test-only --export")
+    assert ("takes 1.50 times as long as the float one" in capsys.readouterr().out) == warns
