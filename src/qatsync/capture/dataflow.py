@@ -32,8 +32,10 @@ from qatsync.formats.reference import extremes
 from qatsync.ops import layers, movers
 from qatsync.ops.base import MadeOf, Op, WeightedOp, is_dense_float
 from qatsync.ops.elementwise import Arithmetic
+from qatsync.ops.experts import EXPERTS, StackProduct
 from qatsync.ops.norm import BatchNorm, is_per_channel
 from qatsync.ops.sites import Span
+from qatsync.ops.weight_sources import Stacked, WeightSource
 
 
 @dataclass(eq=False)
@@ -129,7 +131,13 @@ class DataFlow:
         self.graph.tensors = {frozenset(trail.ports): trail.upstream for trail in self._trails}
 
     def run_other(
-        self, module: str, func: Any, args: Any, kwargs: dict[str, Any], in_hook: bool
+        self,
+        module: str,
+        func: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        in_hook: bool,
+        is_listed: bool = False,  # whether a node counts its products already
     ) -> Any:
         """Run an op outside the table. A hook that only reads a tensor must not move a site."""
         inputs = tensors_in((args, kwargs))
@@ -160,7 +168,7 @@ class DataFlow:
         constant_of = _constant_of(values)
         count = 0 if constant_of is not None else macs.of_other(func, args, kwargs, result)
         self._note_readers(name, values, is_product=count > 0)
-        if count:
+        if count and not is_listed:
             self._note_product(f"{module}:{name}", count, macs.why_float(name, _has_weight(values)))
         origin = self.ends.mixed(value.origin for value in movers.with_values_read(func, values))
         for tensor in outputs:
@@ -213,6 +221,25 @@ class DataFlow:
         for tensor in tensors_in(result):
             self._made(tensor, made if tensor is result else _Value(origin, _after([made])))
         return result
+
+    def is_data(self, tensor: Tensor) -> bool:
+        return self._value(tensor).constant_of is None and not in_functorch_transform()
+
+    def note_stack(
+        self, key: Key, product: StackProduct, stack: Tensor, x: Tensor, result: Tensor
+    ) -> None:
+        """Add one product with a stack's matrices to that stack's node."""
+        if key not in self.graph.nodes:
+            name = f"{module_of(key.path)}.{product.stack}".lstrip(".")
+            (count, rows, width), made_of = stack.shape, self._value(stack).constant_of
+            rows, width = (width, rows) if product.transposed else (rows, width)
+            node = Node(EXPERTS, [{Source(None, Use(key, 0))}], escapes=True)
+            node.weight_shape = count * rows, width
+            expression = Stacked(name, count, product.transposed)
+            node.weights = [WeightSource(name, made_of or frozenset([name]), expression)]
+            self.graph.nodes[key] = node
+        self.graph.nodes[key].macs += result.numel() * x.shape[product.axis]
+        self.graph.nodes[key].widen(_span(0, x))
 
     def _add_node(self, key: Key, op: Op, args: list[Any], values: list[_Value]) -> Node:
         node = self.graph.nodes[key] = Node(op, [], can_fuse=op.can_fuse(args))

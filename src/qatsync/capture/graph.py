@@ -71,6 +71,7 @@ class Node:
     why_float: str = ""  # why it has none, for a product
     macs: int = 0
     can_fuse: bool = False  # (half of) a norm that can be folded, or a clamp whose range holds 0
+    stack: Key | None = None  # for a product with a stack's matrices: that stack's own node
     holds_bias: bool = False  # a layer whose exported op takes the bias itself
     per_sample: bool | None = None  # see OpPlan
     # The extremes of each input, and under None of the output. Empty if the run had no values.

@@ -23,6 +23,7 @@ from qatsync.capture.graph import Graph, Key, Path, module_of
 from qatsync.capture.preserve import parameters_kept, untouched
 from qatsync.interception import modes
 from qatsync.interception.forwards import can_wrap, original
+from qatsync.ops.experts import EXPERTS, StackViews
 from qatsync.ops.norm import BatchNorm
 from qatsync.ops.table import OPS
 
@@ -64,6 +65,10 @@ class _Watcher(modes.ModuleMode):
     def __init__(self, module: nn.Module, path: Path, flow: DataFlow, trace: Trace) -> None:
         self.module, self.path, self.flow, self.trace = module, path, flow, trace
         self.call = trace.calls.setdefault(path, Call())
+        self.views, self.stacks = StackViews(), dict[str, Key]()
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.dim() == 3 and len(parameter) > 1:
+                self.views.add(parameter, name)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -79,6 +84,28 @@ class _Watcher(modes.ModuleMode):
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], callers: list[FrameType]
     ) -> Any:
         in_hook = any(caller.f_code is private.HOOK_CALLER for caller in callers)
+        product = None if in_hook else self.views.product(func, args)
+        if product is None or not self.flow.is_data(args[product.data]):
+            result = self._run_op(func, args, kwargs, callers, in_hook, None)
+            self.views.follow(func, args, result)
+            return result
+        if product.stack not in self.stacks:
+            number = self.number(EXPERTS.kind, callers)
+            self.stacks[product.stack] = Key(self.path, EXPERTS.kind, number)
+        key, stack = self.stacks[product.stack], getattr(self.module, product.stack)
+        result = self._run_op(func, args, kwargs, callers, in_hook, key)
+        self.flow.note_stack(key, product, stack, args[product.data], result)
+        return result
+
+    def _run_op(
+        self,
+        func: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        callers: list[FrameType],
+        in_hook: bool,
+        stack: Key | None,
+    ) -> Any:
         if (op := OPS.get(func)) is not None:
             bound, rest = op.bind(args, kwargs)
             if op.counts(bound, rest) and not in_hook:
@@ -86,8 +113,11 @@ class _Watcher(modes.ModuleMode):
                     # One value per channel has no batch statistics, but is a fine example.
                     bound[5] = bound[5] and bound[0].numel() > bound[0].shape[1]
                 key = Key(self.path, op.kind, self.number(op.kind, callers))
-                return self.flow.run_op(key, op, func, bound, rest)
-        return self.flow.run_other(module_of(self.path), func, args, kwargs, in_hook)
+                result = self.flow.run_op(key, op, func, bound, rest)
+                self.trace.graph.nodes[key].stack = stack
+                return result
+        module = module_of(self.path)
+        return self.flow.run_other(module, func, args, kwargs, in_hook, is_listed=bool(stack))
 
     def number(self, label: str, callers: list[FrameType]) -> int:
         """Note where a call comes from, and give it the next number of its label."""

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -12,7 +13,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.core_model_loading import revert_weight_conversion
 
 from qatsync.capture.graph import module_of
 from qatsync.exporters.named_tensors import (
@@ -26,9 +26,11 @@ from qatsync.formats.integer import Integer
 from qatsync.formats.rounded_scales import MXFP4, NVFP4
 from qatsync.formats.scaled import WeightFormat
 from qatsync.runtime.weights import QuantizedWeight
+from qatsync.targets.saved_names import as_saved
 
 SHARD_BYTES = 500_000_000  # what is held in memory at once, unless one tensor is larger
 _INDEX = "model.safetensors.index.json"
+_EXPERTS = r".*\.experts\.\d+\..*"
 _FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 Scheme = tuple[WeightFormat, bool]  # and whether the layer's input is quantized too
@@ -48,8 +50,8 @@ def write(model: nn.Module, example: Any, path: Path, *, tokenizer: Any = None) 
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
     if tokenizer is None:
-        return [f"{path} has no tokenizer, which vLLM needs; pass tokenizer= to export"]
-    return []
+        return [f"{path} has no tokenizer, which vLLM needs; pass tokenizer=", *contents.notes()]
+    return contents.notes()
 
 
 def _check_replaceable(path: Path) -> None:
@@ -70,6 +72,7 @@ class _Contents:
         self._schemes: dict[Scheme, list[str]] = defaultdict(list)
         self._in_float: list[str] = []
         self._keys: set[str] = set()
+        self._experts: Scheme | None = None
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         tables = {name for name, m in self._root.named_modules() if isinstance(m, nn.Embedding)}
@@ -85,14 +88,15 @@ class _Contents:
             yield from parts.items()
 
     def _as_saved(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
-        """Some architectures have other names on disk, or an expert's matrices apart."""
-        return revert_weight_conversion(self._root, {key: tensor})
+        return as_saved(self._root, key, tensor, quantized=bool(self._schemes))
 
     def _compressed(self, weight: QuantizedWeight, inputs: bool) -> Iterator[tuple[str, Tensor]]:
         fmt, scales = weight.format, self._as_saved(weight.name, weight.scales)
         scheme = replace(fmt, learned=False), inputs
         if (module := weight.name.rpartition(".")[0]) in layout_of(self._root).linear:
             self._schemes[scheme].append(module)
+        elif weight.codes.dim() == 3:
+            self._experts = scheme
         for key, codes in self._as_saved(weight.name, weight.codes).items():
             module = key.removesuffix(".weight")
             self._schemes[scheme].append(module)
@@ -111,12 +115,35 @@ class _Contents:
             config.quantization_config = self._quantization_config(layout.linear)
         return config
 
+    def _targets(self, scheme: Scheme) -> list[str]:
+        if len(self._schemes) == 1:
+            return ["Linear"]
+        if scheme != self._experts:
+            return sorted(set(self._schemes[scheme]))
+        # transformers finds the experts' scheme only by such a pattern.
+        others = {name for name in self._schemes[scheme] if not re.match(_EXPERTS, name)}
+        return [*sorted(others), f"re:{_EXPERTS}"]
+
+    def notes(self) -> list[str]:
+        """What transformers computes otherwise than vLLM, and than training."""
+        if self._experts is None:
+            return []
+        fmt, inputs = self._experts
+        if isinstance(fmt, NVFP4):
+            return [
+                "load this folder only in vLLM: transformers 5.27 drops the tensor scale of NVFP4 "
+                "experts, and gives wrong logits. It loads 'mxfp4' and 'w4a16' experts exactly."
+            ]
+        if inputs:
+            return [
+                "transformers leaves the inputs of experts in float, so its logits differ a "
+                "little from training's. vLLM quantizes them."
+            ]
+        return []
+
     def _quantization_config(self, linear: Iterable[str]) -> dict[str, Any]:
         quantized = {name for names in self._schemes.values() for name in names}
-        groups = [
-            _group(scheme, sorted(set(names)) if len(self._schemes) > 1 else ["Linear"])
-            for scheme, names in self._schemes.items()
-        ]
+        groups = [_group(scheme, self._targets(scheme)) for scheme in self._schemes]
         formats = {group["format"] for group in groups}
         return {
             "quant_method": "compressed-tensors",

@@ -31,6 +31,8 @@ class Recipe:
         placement: Which rules place the sites. Those of 1 never change, so that stored state keeps
             loading. With 2, which ``tune`` sets, more of a model runs on integer kernels. It holds
             for the whole model, and has no effect in an override.
+        experts: Whether stacks of matrices, such as a mixture's experts, are quantized too, each
+            matrix with its own scales. Routers then stay in float.
     """
 
     weights: Weights = field(default_factory=Weights)
@@ -40,6 +42,7 @@ class Recipe:
     first_and_last: "Recipe | None" = None
     embeddings: Weights | None = None
     placement: int = 1
+    experts: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.weights, Weights):
@@ -103,12 +106,12 @@ RECIPES = {
     "w4a4": Recipe(Weights(4, learned=True), Activations(4, learned=True), first_and_last=Recipe()),
     # Not learned: in groups there is little to gain by clipping, and a language model loses by it.
     "int4-weight-only": Recipe(Weights(4, "group"), None),
-    "fp8": Recipe(Weights(format="fp8_e4m3"), Activations(format="fp8_e4m3")),
+    "fp8": Recipe(Weights(format="fp8_e4m3"), Activations(format="fp8_e4m3"), experts=True),
     # For language models. A target may settle these, and "fp8", otherwise: see Target.recipe.
-    "w4a16": Recipe(Weights(4, "group"), None),
-    "w8a8": Recipe(Weights(), Activations(dynamic=True)),
-    "nvfp4": Recipe(Weights(4, "group", 16, format="nvfp4"), None),
-    "mxfp4": Recipe(Weights(4, "group", 32, format="mxfp4"), None),
+    "w4a16": Recipe(Weights(4, "group"), None, experts=True),
+    "w8a8": Recipe(Weights(), Activations(dynamic=True), experts=True),
+    "nvfp4": Recipe(Weights(4, "group", 16, format="nvfp4"), None, experts=True),
+    "mxfp4": Recipe(Weights(4, "group", 32, format="mxfp4"), None, experts=True),
 }
 
 

@@ -83,7 +83,27 @@ class Computed:
         return known[id(self)]
 
 
-Expression = Stored | Computed
+@dataclass(frozen=True)
+class Stacked:
+    """A stack of matrices, as one matrix with a row for each output of each."""
+
+    key: str
+    count: int
+    transposed: bool  # whether it is stored with a column for each output
+
+    def read(self, model: nn.Module, known: dict[int, Tensor]) -> Tensor:
+        return self.as_rows(Stored(self.key, True).read(model, known))
+
+    def as_rows(self, stack: Tensor) -> Tensor:
+        return (stack.mT if self.transposed else stack).flatten(0, 1)
+
+    def as_stack(self, rows: Tensor, count: int) -> Tensor:
+        """``count`` differs from the model's where workers share out the experts."""
+        stack = rows.reshape(count, -1, rows.shape[-1])
+        return stack.mT.contiguous() if self.transposed else stack
+
+
+Expression = Stored | Computed | Stacked
 
 
 @dataclass(frozen=True)

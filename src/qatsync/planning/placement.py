@@ -9,6 +9,7 @@ from qatsync.capture.graph import Graph, Key, Path, Port, Use, module_of, number
 from qatsync.formats.recipe import Recipe, recipe_for
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
 from qatsync.ops.base import WeightedOp
+from qatsync.ops.experts import EXPERTS
 from qatsync.ops.sites import (
     UNBOUNDED,
     ActivationSite,
@@ -19,6 +20,7 @@ from qatsync.ops.sites import (
     Stretch,
     WeightSite,
 )
+from qatsync.planning.experts import NOT_ASKED, with_experts
 from qatsync.planning.plan import Anchor, Plan
 from qatsync.planning.scopes import plan_modules
 from qatsync.planning.summary import list_layers
@@ -56,11 +58,18 @@ class _Placement:
         self.recipes: dict[Key, Recipe | None] = {}
         self.float_reasons: dict[Key, str] = {}
         asked = {k: recipe_for(recipe, module_of(k.path), k in graph.ends) for k in graph.nodes}
-        for key, own in target.settle(graph, recipe, asked).items():
+        if recipe.experts or target.always_quantizes_experts:
+            asked, self.float_reasons = with_experts(graph, asked)
+        settled = target.settle(graph, recipe, asked)
+        for key, own in settled.items():
             if isinstance(own, str):
                 self.float_reasons[key], own = own, None
+            if (stack := graph.nodes[key].stack) and EXPERTS.is_asked_for(_recipe(settled[stack])):
+                own = None
             if graph.nodes[key].op.is_asked_for(own):
                 self.recipes[key] = own
+            elif own is not None and graph.nodes[key].op == EXPERTS:
+                self.float_reasons[key] = NOT_ASKED
         self.nodes = {key: graph.nodes[key] for key in self.recipes}
         self.clips: dict[str, Stretch] = {}
         self.pinned: dict[str, Stretch] = {}
@@ -233,6 +242,10 @@ class _Placement:
             return None
         path = tuple(filter(None, name[len(owner) :].split(".")))
         return Fold(len(key.path) - depth, path, any_spelling=self.selection.placement > 1)
+
+
+def _recipe(settled: Recipe | str | None) -> Recipe | None:
+    return None if isinstance(settled, str) else settled
 
 
 def _stretch(table: dict[str, Stretch], name: str, size: int) -> Stretch:

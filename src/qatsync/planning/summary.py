@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from qatsync.capture.graph import Graph, Key, Layer, module_of
+from qatsync.capture.graph import Graph, Key, Layer, module_of, op_name
 from qatsync.ops.sites import OpPlan
+from qatsync.planning.experts import is_stack
 
+_KEPT = "the recipe keeps it in float"
 _ELEMENTWISE = ("add", "cat", "mul", "repeat", "sub")
 
 
@@ -44,12 +46,20 @@ def list_layers(
     """``reasons`` are the target's, for the layers that it keeps in float."""
     layers: list[Layer] = []
     listed: set[str] = set()
+    # A recipe without experts quantizes a stack's matrices where constant indices pick them.
+    done = {graph.nodes[key].stack for key, op in ops.items() if op.weight is not None}
+    for key, node in graph.nodes.items():
+        if is_stack(key) and key not in ops and key not in done:
+            layers.append(Layer(op_name(key), node.macs, reasons.get(key, _KEPT)))
+            listed.update(*(source.parameters for source in node.weights))
     for key, op in ops.items():
         node = graph.nodes[key]
+        if node.stack is not None and op.weight is None:
+            continue
         if op.weight is not None:
             layers.append(Layer(op.name, node.macs))
         elif node.op.is_layer or node.why_float:
-            why = node.why_float or reasons.get(key, "the recipe keeps it in float")
+            why = node.why_float or reasons.get(key, _KEPT)
             layers.append(Layer(op.name, node.macs, why))
         listed.update(*(source.parameters for source in node.weights))
     evaluated = {module_of(path) for path in graph.eval_calls}

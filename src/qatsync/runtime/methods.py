@@ -10,9 +10,11 @@ from qatsync.backends.compiled import CompiledSites
 from qatsync.capture.preserve import WANTED_MODE
 from qatsync.interception import modes
 from qatsync.interception.forwards import original
+from qatsync.ops.experts import EXPERTS
 from qatsync.planning.plan import ModulePlan
 from qatsync.runtime import changes, fast_path, meta
 from qatsync.runtime.adapted import AdaptedFrame
+from qatsync.runtime.experts import ExpertsFrame
 from qatsync.runtime.float_input_check import FloatInputCheck
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.freezing import hold_norm, warn_of_reset
@@ -48,6 +50,8 @@ def run(
         state, scope = parent.state, parent.scope_of(module_plan)
     table = scope.train if module.training else scope.eval
     kind = AdaptedFrame if parent is not None and parent.adapting else Frame
+    if EXPERTS.kind in table.ops and state.quantizer is not None:
+        kind = ExpertsFrame
     frame = kind(module, module_plan.name, root, state, table, parent)
     if name != "forward":
         frame.counts = dict(table.entries.get(name, {}))

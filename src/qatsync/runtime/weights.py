@@ -1,7 +1,7 @@
 """The codes and scales of a prepared model's weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -11,7 +11,7 @@ from qatsync.distributed import shards
 from qatsync.formats import reference
 from qatsync.formats.scaled import StoredScales, WeightFormat
 from qatsync.ops.sites import WeightSite
-from qatsync.ops.weight_sources import StaleSource, WeightSource
+from qatsync.ops.weight_sources import Stacked, StaleSource, WeightSource
 from qatsync.runtime.changes import check_layers
 from qatsync.runtime.quantizer import fits, scales_in
 from qatsync.runtime.state import Root, roots
@@ -42,9 +42,15 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """The weight that forward computes with."""
-        codes, shared, _ = self.format.grouped(self.codes.to(self.scales.dtype))
-        scales = self.scales if self.format.group_size is None else self.scales.unsqueeze(shared[0])
+        codes, scales = self.codes.to(self.scales.dtype), self.scales
+        for axis, groups in enumerate(self.scales.shape):
+            if groups not in (1, self.codes.shape[axis]):
+                codes, scales = codes.unflatten(axis, (groups, -1)), scales.unsqueeze(axis + 1)
         return (codes * scales).reshape(self.codes.shape).to(self.dtype)
+
+    def stored_as(self, stack: Stacked) -> Self:
+        codes, scales = (stack.as_stack(rows, stack.count) for rows in (self.codes, self.scales))
+        return replace(self, codes=codes, scales=scales)
 
 
 def quantized_weights(model: nn.Module) -> Iterator[QuantizedWeight]:
@@ -71,7 +77,9 @@ def _weights_of(root: Root, prefix: str) -> Iterator[QuantizedWeight]:
                 stored = scales_in(root, site, None)
                 if weight.numel():
                     name = prefix + shards.key_prefix(source.name).removesuffix(".")
-                    yield QuantizedWeight.of(name, weight, site.format, stored)
+                    found = QuantizedWeight.of(name, weight, site.format, stored)
+                    stack = source.expression
+                    yield found.stored_as(stack) if isinstance(stack, Stacked) else found
 
 
 def read_weight(root: Root, site: WeightSite, source: WeightSource) -> Tensor:

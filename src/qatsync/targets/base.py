@@ -24,6 +24,7 @@ class Target:
 
     signed_activations: ClassVar[bool] = True
     least_placement: ClassVar[int] = 1  # only a target with older stored state needs the old rules
+    always_quantizes_experts: ClassVar[bool] = False  # as if each recipe had experts=True
     exporter: ClassVar[str] = "onnx"  # the module of ``exporters`` that writes its files
 
     def for_model(self, model: nn.Module) -> Self:

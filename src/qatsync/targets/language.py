@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import nn
 
 from qatsync.capture.graph import Graph, Key, Node, module_of
 from qatsync.formats.recipe import Recipe
 from qatsync.ops.base import WeightedOp
-from qatsync.ops.weight_sources import Stored
+from qatsync.ops.weight_sources import Stacked, Stored
 from qatsync.targets.base import Target
 
 SMALLEST_GROUP = 32
@@ -46,6 +46,8 @@ class LanguageTarget(Target, ABC):
     """Its file holds weights by name and no graph, so only stock layers can be quantized."""
 
     layout: Layout = field(default=Layout(), compare=False, repr=False)
+
+    always_quantizes_experts: ClassVar[bool] = True
 
     def for_model(self, model: nn.Module) -> Self:
         if not any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
@@ -85,7 +87,8 @@ class LanguageTarget(Target, ABC):
 
 def _why_float(node: Node, module: str) -> str:
     expressions = [source.expression for source in node.weights]
-    is_own = all(isinstance(e, Stored) and e.key.rpartition(".")[0] == module for e in expressions)
+    keys = [e.key if isinstance(e, Stored | Stacked) else None for e in expressions]
+    is_own = all(key and key.rpartition(".")[0] == module for key in keys)
     return "" if is_own else "the file quantizes only a layer's own, unchanged parameter"
 
 

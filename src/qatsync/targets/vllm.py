@@ -12,7 +12,10 @@ from qatsync.formats.recipe import Recipe
 from qatsync.formats.rounded_scales import MXFP4, NVFP4, HalfSpanTokens, PositiveScales
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
 from qatsync.formats.specs import Activations, Weights, number_format
+from qatsync.ops.experts import EXPERTS
+from qatsync.ops.weight_sources import Stacked
 from qatsync.targets.language import SMALLEST_GROUP, LanguageTarget, not_in_groups
+from qatsync.targets.saved_names import split_stacks
 
 _GROUP_SIZES = {"int": (128, 64, 32), "fp8_e4m3": (), "nvfp4": (16,), "mxfp4": (32,)}
 _SCALES = {"nvfp4": NVFP4, "mxfp4": MXFP4}
@@ -27,21 +30,22 @@ _FUSED = (
 @dataclass(frozen=True)
 class VLLM(LanguageTarget):
     heads: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    routers: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    stacks: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
 
     exporter: ClassVar[str] = "compressed_tensors"
 
     def for_model(self, model: nn.Module) -> Self:
         target = super().for_model(model)
         heads = {*_outside_backbone(model), target.layout.head or ""}
-        return replace(target, heads=frozenset(heads), routers=frozenset(_routers(model)))
+        return replace(target, heads=frozenset(heads), stacks=split_stacks(model))
 
     def recipe(self, given: Recipe | str) -> Recipe:
         recipe = super().recipe(given)
         if given == "w4a16":
-            widths = [width for width in self.layout.linear.values() if width % SMALLEST_GROUP == 0]
+            widths = [*self.layout.linear.values(), *self.stacks.values()]
+            widths = [width for width in widths if width % SMALLEST_GROUP == 0]
             size = next(s for s in _GROUP_SIZES["int"] if all(w % s == 0 for w in widths))
-            return Recipe(Weights(4, "group", size), None)
+            return replace(recipe, weights=Weights(4, "group", size))
         if given == "fp8":
             return replace(recipe, activations=Activations(dynamic=True, format="fp8_e4m3"))
         return recipe
@@ -70,13 +74,15 @@ class VLLM(LanguageTarget):
         return ""
 
     def layer_recipe(self, name: str, node: Node, own: Recipe, whole: Recipe) -> Recipe | str:
-        if name in self.routers:
-            return "it is a router, where a small error picks another expert"
         if name in self.heads and own is whole:
             return "it is the head, which this target's files keep in float"
         if name == self.layout.head and self.layout.tied:
             raise ValueError(f"the target 'vllm' cannot load {name} both quantized and tied")
-        if name not in self.layout.linear:
+        if isinstance(stack := node.weights[0].expression, Stacked):
+            if stack.key not in self.stacks:
+                return "transformers saves these experts as one tensor, which has no quantized form"
+            own = _experts_recipe(own)
+        elif name not in self.layout.linear:
             return "compressed-tensors quantizes only nn.Linear"
         size = own.weights.group_size if own.weights.per == "group" else 1
         if reason := not_in_groups(node, min(size, SMALLEST_GROUP)):
@@ -90,6 +96,8 @@ class VLLM(LanguageTarget):
     ) -> dict[Key, Recipe | str | None]:
         settled = super().settle(graph, recipe, asked)
         _check_fused({module_of(k.path): own for k, own in settled.items() if k.kind == "linear"})
+        stacks = {graph.nodes[k].weights[0].name: k for k in settled if k.kind == EXPERTS.kind}
+        _check_experts({name: settled[key] for name, key in stacks.items() if name in self.stacks})
         return settled
 
     def weight_format(self, spec: Weights, axis: int, shape: tuple[int, ...]) -> WeightFormat:
@@ -107,15 +115,26 @@ def _outside_backbone(model: Any) -> set[str]:
     return {name for name, module in model.named_modules() if module not in backbone}
 
 
-def _routers(model: nn.Module) -> set[str]:
-    """All that is in a module named like ``gate`` or ``router``, beside one named ``experts``."""
-    found: set[str] = set()
-    for path, block in model.named_modules():
-        children = dict(block.named_children())
-        for name, child in children.items() if "experts" in children else ():
-            if name.endswith("gate") or "router" in name:
-                found.update(inner for inner, _ in child.named_modules(prefix=f"{path}.{name}"))
-    return found
+def _experts_recipe(recipe: Recipe) -> Recipe:
+    if recipe.weights.format == "fp8_e4m3" and recipe.activations is None:
+        raise ValueError("the target 'vllm' takes FP8 experts only with FP8 activations; use 'fp8'")
+    # transformers loads integer experts only in the packed form, which is for weights alone.
+    return replace(recipe, activations=None) if recipe.weights.format == "int" else recipe
+
+
+def _check_experts(stacks: Mapping[str, Recipe | str | None]) -> None:
+    """transformers loads all experts that are saved apart with one scheme, and none in float."""
+    schemes = set()
+    for name, own in stacks.items():
+        if not isinstance(own, Recipe):
+            reason = own or "the recipe keeps them in float"
+            raise ValueError(f"the target 'vllm' must quantize the experts {name}, but {reason}")
+        schemes.add(_scheme(own))
+    if len(schemes) > 1:
+        raise ValueError(
+            "the target 'vllm' needs the same formats for the experts of all layers; give the "
+            "override to all of them"
+        )
 
 
 def _check_fused(layers: Mapping[str, Recipe | str | None]) -> None:

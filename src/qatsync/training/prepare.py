@@ -1,5 +1,6 @@
 """Turning a float model into one that trains for integers: capture, plan and apply."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -14,6 +15,7 @@ from qatsync.distributed.workers import Workers
 from qatsync.formats.recipe import Recipe, check_overrides
 from qatsync.interception.forwards import can_wrap
 from qatsync.ops import adapters
+from qatsync.planning.experts import NOT_ASKED
 from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
 from qatsync.planning.summary import Summary
@@ -85,7 +87,18 @@ def prepare(
     with torch.inference_mode(False):
         peft_state_dict.attach(unwrap(model), cast(Root, root))
         ddp.adopt_wrappers(model)
+    _warn_of_float_experts(plan)
     return model
+
+
+def _warn_of_float_experts(plan: Plan) -> None:
+    share = sum(layer.macs for layer in plan.layers if layer.reason == NOT_ASKED)
+    if (share := share / max(sum(layer.macs for layer in plan.layers), 1)) > 0.1:
+        warnings.warn(
+            f"qatsync: this recipe leaves the experts in float, with {share:.0%} of the "
+            "multiply-accumulates. Use 'w4a16', 'w8a8' or Recipe(experts=True).",
+            stacklevel=3,
+        )
 
 
 def capture_and_plan(
