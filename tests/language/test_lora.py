@@ -9,6 +9,7 @@ from torch import nn
 
 import qatsync
 from qatsync import Recipe, Weights
+from qatsync.runtime.replanning import pin_scales
 from tests.language.helpers import (
     EXAMPLE,
     IDS,
@@ -162,6 +163,19 @@ def test_adapters_can_be_added_switched_and_merged_in_place():
     assert error(both, first) > 0.02
     with pytest.raises(ValueError, match="adapter_names"):
         model.unmerge_adapter() or model(IDS, adapter_names=["default", "other"])
+
+
+def test_loading_an_adapter_keeps_pinned_scales():
+    def pinned():
+        model = prepared("w4a16", "vllm")
+        scales = [0.8 * weight.scales for weight in qatsync.quantized_weights(model)]
+        names = [site.name for site in model._qatsync.plan.weights]
+        pin_scales(model, dict(zip(names, scales, strict=True)))
+        return adapted(model, None)
+
+    model, again = train(pinned()), pinned()
+    peft.set_peft_model_state_dict(again, peft.get_peft_model_state_dict(model))
+    assert torch.equal(logits(again), logits(model))
 
 
 def test_refresh_and_unprepare_see_through_adapters():

@@ -1,28 +1,111 @@
 """Learning from the float model's outputs."""
 
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from qatsync.formats.reference import widened
+from qatsync.formats.reference import is_transformed, widened
+
+# Logits that are widened at once. A GPU needs large parts to be kept busy.
+_PART_ON_CPU, _PART = 2**20, 2**25
 
 
 def distillation_loss(
-    student_logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0, *, dim: int = -1
+    student_logits: Tensor,
+    teacher_logits: Tensor,
+    temperature: float = 1.0,
+    *,
+    dim: int = -1,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """The KL divergence from the teacher's classes, as a mean over all axes but ``dim``.
 
     It is scaled by ``temperature ** 2``, which keeps the size of its gradients. None reaches the
     teacher, which is best a ``copy.deepcopy`` of the model from before ``prepare``, in eval mode.
+    A language model's logits are taken a part at a time, and never copied whole to float32.
+
+    Args:
+        mask: In the logits' shape without ``dim``. Positions where it is 0 or False do not count.
     """
     _check_logits(student_logits, teacher_logits, dim)
     if not temperature > 0:
         raise ValueError(f"temperature must be positive, not {temperature}")
-    student = F.log_softmax(widened(student_logits) / temperature, dim)
-    teacher = F.log_softmax(widened(teacher_logits.detach()) / temperature, dim)
-    # A class that the teacher masks with -inf adds nothing, and an empty batch has no loss.
-    terms = teacher.exp() * (teacher - student).masked_fill(teacher.isneginf(), 0.0)
-    positions = max(terms.numel() // terms.shape[dim], 1)
-    return terms.sum() * (temperature**2 / positions)
+    student, teacher = student_logits.movedim(dim, -1), teacher_logits.detach().movedim(dim, -1)
+    if mask is None:
+        counted, count = student.new_ones(student.shape[:-1], dtype=torch.bool), None
+    elif mask.shape != student.shape[:-1]:
+        raise ValueError(
+            f"the mask has the shape {tuple(mask.shape)}, and these logits need "
+            f"{tuple(student.shape[:-1])}"
+        )
+    else:
+        counted = mask.to(student.device) != 0
+        count = counted.sum().clamp(min=1)
+    size = _PART_ON_CPU if student.is_cpu else _PART
+    # The compiler fuses the casts into the sums by itself.
+    if torch.compiler.is_compiling() or student.numel() <= size or is_transformed():
+        total = _divergence(student, teacher, counted, temperature)
+    else:
+        needs_gradient = student.requires_grad and torch.is_grad_enabled()
+        total = _InParts.apply(student, teacher, counted, temperature, size, needs_gradient)
+    return total * temperature**2 / (max(counted.numel(), 1) if count is None else count)
+
+
+def _divergence(student: Tensor, teacher: Tensor, counted: Tensor, temperature: float) -> Tensor:
+    """The sum over the positions that count. Others may hold anything, NaN too."""
+    student, teacher = (
+        F.log_softmax(widened(torch.where(counted.unsqueeze(-1), logits, 0)) / temperature, -1)
+        for logits in (student, teacher)
+    )
+    # A class that the teacher masks with -inf adds nothing.
+    return (teacher.exp() * (teacher - student).masked_fill(teacher.isneginf(), 0.0)).sum()
+
+
+class _InParts(torch.autograd.Function):
+    """Keeps only the gradient, in the logits' dtype, so both sets of logits can be freed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        student: Tensor,
+        teacher: Tensor,
+        counted: Tensor,
+        temperature: float,
+        size: int,
+        needs_gradient: bool,
+    ) -> Tensor:
+        gradient = torch.empty_like(student) if needs_gradient else None
+        sums = []
+        for part in _parts(student.shape, size):
+            logits = student[part].detach().requires_grad_(needs_gradient)
+            with torch.enable_grad():
+                total = _divergence(logits, teacher[part], counted[part], temperature)
+            if gradient is not None:
+                gradient[part] = torch.autograd.grad(total, logits)[0]
+            sums.append(total.detach())
+        ctx.save_for_backward(gradient)
+        return torch.stack(sums).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.saved_tensors[0] * grad, None, None, None, None, None
+
+
+def _parts(shape: torch.Size, size: int) -> Iterator[tuple[int | slice, ...]]:
+    """Indices of views with whole rows, and at most ``size`` elements where a row has no more."""
+    inner = shape[1:].numel()
+    if len(shape) == 1:
+        yield ()
+    elif inner > size:
+        yield from ((index, *rest) for index in range(shape[0]) for rest in _parts(shape[1:], size))
+    else:
+        step = size // inner
+        yield from ((slice(start, start + step),) for start in range(0, shape[0], step))
 
 
 def _check_logits(student: Tensor, teacher: Tensor, dim: int) -> None:

@@ -12,7 +12,7 @@ from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.ops.experts import EXPERTS
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import changes, fast_path, meta
+from qatsync.runtime import changes, fast_path, hugging_face, meta
 from qatsync.runtime.adapted import AdaptedFrame
 from qatsync.runtime.experts import ExpertsFrame
 from qatsync.runtime.float_input_check import FloatInputCheck
@@ -66,6 +66,8 @@ def run(
         frame.compiled.record(root._qatsync_pending)
     if name == "forward":
         frame.check_counts()
+    if outer is None and module is not root:
+        hugging_face.as_input_of_the_head(root, output)
     return output
 
 

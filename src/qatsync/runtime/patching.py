@@ -15,7 +15,7 @@ from qatsync.interception.forwards import can_wrap
 from qatsync.ops import adapters
 from qatsync.planning.plan import ModulePlan, Scope
 from qatsync.planning.scopes import IN_FLOAT
-from qatsync.runtime import adapter_forward, changes, graph_modules, methods
+from qatsync.runtime import adapter_forward, changes, graph_modules, hugging_face, methods
 from qatsync.runtime.freezing import hold_norm
 from qatsync.runtime.method import Method, methods_of
 from qatsync.runtime.notices import warn_once
@@ -34,6 +34,9 @@ def patch(root: Root) -> None:
         _wrap(module, root, plans[name])
     _override(root, root, plans[""], private.CONVERT_METHOD, methods.convert)
     _override(root, root, plans[""], private.REPLICATE_METHOD, _replicate)
+    if hugging_face.is_pretrained(root):
+        for function in hugging_face.save_pretrained, hugging_face.get_output_embeddings:
+            _override(root, root, plans[""], function.__name__, function)
 
 
 def follow_plan(root: Root) -> None:

@@ -131,20 +131,24 @@ def _load_prepared(
 
 
 def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
-    if not any(prefix + name in entries for name, _ in root.named_parameters() if name != _DELTAS):
+    names = [name for name, _ in root.named_parameters() if name != _DELTAS]
+    loaded = [name for name in names if prefix + name in entries]
+    # PEFT's checkpoints hold only the adapters, which were trained on these weights' scales.
+    only_adapters = len(loaded) < len(names) and any(".lora_" in name for name in loaded)
+    if not loaded or (only_adapters and not root._qatsync.plan.sites):
         return
     warnings.warn(
         "qatsync: this state dict has no ranges, so those in the model belong to other weights. "
         "Run some batches inside `with qatsync.calibrate(model):` now.",
         stacklevel=2,
     )
-    if (plan := root._qatsync.plan).pinned:
+    if (plan := root._qatsync.plan).pinned and not only_adapters:
         take_plan(root, make_plan(plan.graph, plan.recipe, plan.target))
     entries[prefix + "qatsync_ranges"] = root.qatsync_ranges
     entries[prefix + "qatsync_updates"] = torch.zeros_like(root.qatsync_updates)
     root._qatsync_provisional = True
     root._qatsync_loads += 1
-    if root._qatsync.plan.clips:
+    if root._qatsync.plan.clips and not only_adapters:
         entries[prefix + _CLIPS] = torch.ones_like(root.qatsync_clips)
     root._qatsync_pending.fill_(NOTHING)
 
