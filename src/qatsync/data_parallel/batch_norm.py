@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qatsync.data_parallel import gpu_batch_norm
 from qatsync.data_parallel.seat import Seat
 
 
@@ -89,6 +90,10 @@ def batch_norm(
     is_nameless = not any(map(seat.name_of, (running_mean, weight, bias)))
     if is_nameless and _is_per_sample(seat, input):
         return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
+    if seat.meeting.is_on_gpus:
+        share = gpu_batch_norm.Share(input, running_mean, running_var, weight, bias, momentum, eps)
+        if gpu_batch_norm.takes(shares := seat.exchange(place, lambda: share)):
+            return gpu_batch_norm.outputs(shares)[seat.index]
     offers = seat.exchange(place, lambda: (input.numel() // channels, _Sums.apply(input)))
     count = sum(size for size, _ in offers)
     if count == 1:

@@ -20,6 +20,7 @@ class Meeting:
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
+        self.is_on_gpus = all(device.type == "cuda" for device in devices)
         self._changed = threading.Condition(threading.Lock())
         self._arrivals = [0] * len(devices)
         self._finished = [False] * len(devices)

@@ -42,6 +42,15 @@ def test_statistics_are_those_of_the_whole_batch(devices, name):
         as_unwrapped(wrapper, reference, torch.randn(rows, 2, 2, 2))
 
 
+def test_a_gradient_penalty(devices):
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.Tanh())
+    wrapper, reference = pair(model, devices)
+    x = torch.randn(5, 2, 2, 2).to(memory_format=torch.channels_last).requires_grad_()
+    for each in (wrapper, reference):
+        backward(torch.autograd.grad(each(x).sin().sum(), x, create_graph=True))
+    same_state(wrapper.module, reference)
+
+
 def adain(self, x):
     folded = self.conv(x).reshape(1, -1, *x.shape[2:])
     return nn.functional.batch_norm(folded, None, None, training=True).view(x.shape)
