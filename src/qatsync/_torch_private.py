@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._higher_order_ops.wrap
+import torch.utils._device
 import torch.utils._python_dispatch
 import torch.utils._pytree
 import torch.utils.checkpoint
@@ -78,6 +79,42 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
     )
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for the calls of all modules."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def is_fsdp_managed(module: torch.nn.Module) -> bool:
+    """Whether either version of FSDP manages the module's parameters."""
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def backward_of(ctx: Any) -> Any:
+    """The backward of an autograd.Function, if this is the context of one, or else None."""
+    is_context = issubclass(type(ctx), torch.autograd.function.BackwardCFunction)
+    return ctx._forward_cls.backward if is_context else None
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward was given ``retain_graph=True``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+# The function mode behind torch.set_default_device.
+DefaultDeviceMode = torch.utils._device.DeviceContext
+# The name of autograd's node for compiled code, and the home of torch.distributed's functions.
+COMPILED_BACKWARD = "CompiledFunctionBackward"
+COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
+multiply_each = torch._foreach_mul
+copy_each = torch._foreach_copy_
+
+
+def abandon_pool(device: int, pool: Any) -> None:
+    """Undo what the start of a CUDA graph's capture has done to the allocator."""
+    torch._C._cuda_endAllocateToPool(device, pool)
+    torch._C._cuda_releasePool(device, pool)
 
 
 def child_module(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
@@ -151,6 +188,15 @@ def tensor_versions(tensors: Sequence[torch.Tensor]) -> list[int]:
         return list(map(tensor_version, tensors))
 
 
+def versions_or_zeros(tensors: Sequence[torch.Tensor | None]) -> list[int]:
+    """``tensor_version`` of each, for where gradients are on and some may be None."""
+    return [0 if tensor is None else tensor._version for tensor in tensors]
+
+
+def has_tensor_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold a module's parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
@@ -207,6 +253,12 @@ pop_saved_tensors_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 in_functorch_transform = torch._C._are_functorch_transforms_active
 outside_functorch = torch._C._DisableFuncTorch
+
+
+def may_be_checkpointed() -> bool:
+    """A checkpoint either hooks saved tensors, or runs inside an autograd.Function's forward."""
+    in_function = not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or top_saved_tensors_hooks() is not None
 
 
 def in_dual_level() -> bool:

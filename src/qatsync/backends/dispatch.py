@@ -3,6 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +28,10 @@ def _kernel(name: str) -> ModuleType:
 
 
 def _kernels_take(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and _suits_kernels(x)
+    return not torch.compiler.is_compiling() and suits_kernels(x)
 
 
-def _suits_kernels(x: Tensor) -> bool:
+def suits_kernels(x: Tensor) -> bool:
     return (
         (x.is_cuda if _KERNEL_DEVICE == "cuda" else x.device.type == _KERNEL_DEVICE)
         and x.dtype in _KERNEL_DTYPES
@@ -53,7 +54,7 @@ def _host_takes(x: Tensor, ranges: Tensor) -> bool:
     )
 
 
-def _is_plain_integer(fmt: ActivationFormat | WeightFormat) -> bool:
+def is_plain_integer(fmt: ActivationFormat | WeightFormat) -> bool:
     """The formats that the fast paths take. Any other goes to the reference."""
     return type(fmt.number) is Integer and type(fmt) in (ActivationFormat, WeightFormat)
 
@@ -74,7 +75,7 @@ def activation(
     compiled: CompiledSites | None = None,
 ) -> Tensor:
     """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
-    is_plain = _is_plain_integer(fmt)
+    is_plain = is_plain_integer(fmt)
     if is_plain and _kernels_take(x) and _fits(ranges, x):
         return _kernel("activation").fake_quantize(
             x,
@@ -104,6 +105,28 @@ def activation(
     return x.copy_(y) if in_place else y
 
 
+class SitesOnGpu:
+    """``activation`` for tables that are known to suit the kernels, with fewer questions asked."""
+
+    def __init__(self, ranges: Tensor, pending: Tensor | None) -> None:
+        self._ranges, self._pending, self._device = ranges, pending, ranges.get_device()
+        self._fake_quantize = _kernel("activation").fake_quantize
+
+    def activation(
+        self, x: Tensor, row: int, fmt: ActivationFormat, clamp: Clamp | None, in_place: bool
+    ) -> Tensor | None:
+        """None for any tensor or format but the usual ones."""
+        number: Any = fmt.number
+        if type(fmt) is not ActivationFormat or type(number) is not Integer:
+            return None
+        if fmt.learned or fmt.dynamic_dims or type(x) is not Tensor:
+            return None
+        if x.dtype not in _KERNEL_DTYPES or x.get_device() != self._device or not x.numel():
+            return None
+        tables, ends = (self._ranges, self._pending), (number.qmin, number.qmax)
+        return self._fake_quantize(x, *tables, row, *ends, clamp, in_place, None, 1.0)
+
+
 def fused_silu(
     x: Tensor,
     ranges: Tensor,
@@ -114,7 +137,7 @@ def fused_silu(
     compiled: CompiledSites | None,
 ) -> Tensor | None:
     """``x * sigmoid(x)`` with the gate and the product quantized, if one kernel can do it all."""
-    if not (_is_plain_integer(fmt) and _suits_kernels(x)):
+    if not (is_plain_integer(fmt) and suits_kernels(x)):
         return None
     if ranges.dtype != torch.float32 or ranges.device != x.device:
         return None
@@ -154,7 +177,7 @@ def layer_parameters(
     stored: StoredScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """See ``reference.layer_parameters``."""
-    if _kernels_take(weight) and _is_plain_integer(fmt) and fmt.axis == 0 and stored is None:
+    if _kernels_take(weight) and is_plain_integer(fmt) and fmt.axis == 0 and stored is None:
         if fmt.group_size is None and (kernel := _kernel("weight")).has_dense_rows(weight):
             return kernel.layer_parameters(weight, bias, fmt.number.qmax, norm)
         if fmt.group_size is not None and norm is None and weight.is_contiguous():

@@ -24,7 +24,7 @@ from qatsync.runtime.stand_in import DeferredLayer, StandIn, affine_norm, modes_
 def defer(frame: ModuleCall, quantizer: Quantizer, fold: Fold, call: LayerCall) -> Tensor:
     """What to return in place of a layer's output, when a batch norm should come next."""
     can_fold = quantizer.quantizes and (call.op.axis == 0 or quantizer.folds_transposed)
-    owner = _owner(frame, fold) if can_fold else None
+    owner = owner_above(frame, fold) if can_fold else None
     if owner is None or call.input.dim() != call.weight.dim():
         return gathered.run(frame, call, quantizer.layer, frame, call, None)
     return _postponed(DeferredLayer(quantizer, frame, call), owner)
@@ -38,10 +38,13 @@ def _postponed(layer: DeferredLayer, owner: ModuleCall) -> Tensor:
     return layer.stand_in()
 
 
-def _owner(frame: ModuleCall, fold: Fold) -> ModuleCall | None:
-    """The frame that calls both the layer and its batch norm, if the two can be folded now."""
+def owner_above(frame: ModuleCall, fold: Fold, height: int = 0) -> ModuleCall | None:
+    """The frame that calls both the layer and its batch norm, if the two can be folded now.
+
+    ``frame`` is ``height`` callers out from the layer's own.
+    """
     owner = frame
-    for _ in range(fold.up):
+    for _ in range(fold.up - height):
         if owner.parent is None or owner.checkpointed or private.has_hooks(owner.module):
             return None
         owner = owner.parent

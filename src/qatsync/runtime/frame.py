@@ -21,6 +21,8 @@ from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.notices import CALL_REFRESH
 from qatsync.runtime.stand_in import settled
 
+_DATA_ACCESS = frozenset({Tensor.data.__get__, Tensor.data.__set__})  # type: ignore[attr-defined]
+
 
 class Frame(ModuleCall):
     """It is the ``Runner`` of each op."""
@@ -38,6 +40,8 @@ class Frame(ModuleCall):
             return recompute.trace(self, func, args, kwargs or {})
         if func is torch.Tensor.unflatten:
             func = torch.unflatten  # torch 2.11 cannot compile the method from inside a mode
+        elif not torch.compiler.is_compiling() and self.gpu is not None and func in _DATA_ACCESS:
+            self.gpu.weights.close()  # a write through .data would leave no other trace
         return self._run_other(func, args, kwargs or {})
 
     def _run_other(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -105,6 +109,9 @@ class Frame(ModuleCall):
             return x
         if type(x) is not Tensor and is_dtensor(x):
             return tensor_parallel.activation(self, quantizer, site, x, clamp, in_place)
+        gpu = None if torch.compiler.is_compiling() else self.gpu
+        if gpu is not None and (y := gpu.quantize(site, x, clamp, in_place)) is not None:
+            return y
         return quantizer.activation(self, site, x, clamp, in_place)
 
     def quantize_weight(self, site: WeightSite, weight: Tensor) -> Tensor:
@@ -156,13 +163,15 @@ class Frame(ModuleCall):
         return index
 
     def scope_of(self, child: ModulePlan) -> Scope:
-        self.look_around()
+        if torch.compiler.is_compiling() or private.may_be_checkpointed():
+            self.look_around()
         series = self.table.children.get(child.name)
         if series is None:
             return child.scope
         # Not counting a child that has one use keeps a checkpoint around it free of side effects.
-        index = 0 if len(series.items) == 1 else self._count(f"{child.name}()")
-        return series.at(index) or child.scope
+        if len(series.items) == 1:
+            return series.items[0] or child.scope
+        return series.at(self._count(f"{child.name}()")) or child.scope
 
     def look_around(self) -> bool:
         """Walk the stack, to attach to activation checkpoints. True if a hook is calling.

@@ -1,5 +1,6 @@
 """The methods that ``prepare`` puts on a model's instances. Its classes are never touched."""
 
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -12,14 +13,16 @@ from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.ops.experts import EXPERTS
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import changes, fast_path, hugging_face, meta
+from qatsync.runtime import changes, fast_path, gpu_layers, hugging_face, meta
 from qatsync.runtime.adapted import AdaptedFrame
 from qatsync.runtime.experts import ExpertsFrame
 from qatsync.runtime.float_input_check import FloatInputCheck
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.freezing import hold_norm, warn_of_reset
-from qatsync.runtime.state import Root
+from qatsync.runtime.gpu_forward import GpuForward
+from qatsync.runtime.state import MARK, Root
 from qatsync.runtime.tables import follow_ranges
+from qatsync.runtime.weight_cache import caching
 
 
 def run(
@@ -42,6 +45,8 @@ def run(
         follow_ranges(root)
         if not torch.compiler.is_compiling() and root in changes.edited:
             changes.check_layers(root)
+        if name == "forward" and (graphs := _graphs_for(module, root)) is not None:
+            return graphs.run(vars(root)[MARK], args, kw)
         if state.quantizer is not None:
             state.quantizer.enter(root, args, kw)
     elif name != "forward" and parent.module is module:
@@ -49,18 +54,25 @@ def run(
     else:
         state, scope = parent.state, parent.scope_of(module_plan)
     table = scope.train if module.training else scope.eval
+    is_eager = not torch.compiler.is_compiling()
+    is_simple = is_eager and parent is not None and shadowed is None and len(args) == 1 and not kw
+    if is_simple and (output := gpu_layers.run(outer, module, table, args[0])) is not None:
+        return output
     kind = AdaptedFrame if parent is not None and parent.adapting else Frame
     if EXPERTS.kind in table.ops and state.quantizer is not None:
         kind = ExpertsFrame
     frame = kind(module, module_plan.name, root, state, table, parent)
     if name != "forward":
         frame.counts = dict(table.entries.get(name, {}))
-    if parent is None and torch.compiler.is_compiling():
+    if parent is None and not is_eager:
         frame.compiled = CompiledSites()
-    if parent is None and _is_evaluating(frame):
+    if parent is None and _is_evaluating(frame) and state.plan.sites:
         frame.input_check = FloatInputCheck()
-    is_simple = parent is not None and shadowed is None and len(args) == 1 and not kw
-    if not is_simple or (output := fast_path.run(frame, args[0])) is None:
+    if is_eager and parent is None and module is root and (gpu := GpuForward.of(root)) is not None:
+        frame.gpu = gpu
+        with closing(gpu):
+            output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
+    elif not is_simple or (output := fast_path.run(frame, args[0])) is None:
         output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
     if parent is None and frame.compiled is not None:
         frame.compiled.record(root._qatsync_pending)
@@ -71,9 +83,23 @@ def run(
     return output
 
 
+def _graphs_for(module: nn.Module, root: Root) -> Any:
+    """What ``use_cuda_graphs`` has left on the model, if it takes this call."""
+    graphs = None if torch.compiler.is_compiling() else vars(root).get("_qatsync_graphs")
+    return graphs if graphs is not None and graphs.takes(module) else None
+
+
 def _is_evaluating(frame: Frame) -> bool:
     training = frame.root.training or frame.module.training
     return not (training or frame.state.quantizer is None or torch.compiler.is_dynamo_compiling())
+
+
+def generate(
+    module: nn.Module, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """A language model's ``generate``, which would round every weight again for each token."""
+    with nullcontext() if torch.compiler.is_compiling() else caching([root]):
+        return original(module, name, shadowed)(*args, **kw)
 
 
 def train_norm(

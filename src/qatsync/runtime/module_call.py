@@ -9,6 +9,7 @@ from qatsync.interception.modes import ModuleMode
 from qatsync.planning.plan import Table
 from qatsync.runtime.changes import changed_key
 from qatsync.runtime.float_input_check import FloatInputCheck
+from qatsync.runtime.gpu_forward import GpuForward
 from qatsync.runtime.notices import has_warned, warn_once
 from qatsync.runtime.stand_in import DeferredLayer
 from qatsync.runtime.state import Root, State
@@ -37,6 +38,7 @@ class ModuleCall(ModuleMode):
         self.parent = parent
         self.compiled: CompiledSites | None = None if parent is None else parent.compiled
         self.input_check: FloatInputCheck | None = None if parent is None else parent.input_check
+        self.gpu: GpuForward | None = None if parent is None else parent.gpu
         self.counts: dict[str, int] = {}  # of each kind of op, and each child's calls, so far
         self.sees_callers = True  # whether a hook or a checkpoint could come between it and an op
         self.adapting: list[nn.Module] = []  # PEFT's wrappers around the child that it is calling

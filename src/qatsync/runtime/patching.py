@@ -1,6 +1,7 @@
 """Putting qatsync's methods on a model's modules, keeping them there, and taking them off."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -82,10 +83,14 @@ def _wrap(module: nn.Module, root: Root, module_plan: ModulePlan) -> None:
     if not can_wrap(module):
         return
     scope = module_plan.scope
-    for name in ("forward", *{**scope.eval.entries, **scope.train.entries}):
+    names = ("forward", *{**scope.eval.entries, **scope.train.entries})
+    for name in names:
         if hasattr(type(module), name):
             _override(module, root, module_plan, name, methods.run)
     vars(module)[MARK] = vars(module)["forward"]
+    generate = inspect.getattr_static(type(module), "generate", None)
+    if inspect.isfunction(generate) and "generate" not in names:
+        _override(module, root, module_plan, "generate", methods.generate)
     if isinstance(module, torch.fx.GraphModule):
         _override(module, root, module_plan, "__deepcopy__", graph_modules.deep_copy)
         _override(module, root, module_plan, "__reduce_ex__", graph_modules.reduce)

@@ -4,6 +4,7 @@
 a subclass in its place, and so run the very ops that training does.
 """
 
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -19,6 +20,7 @@ from qatsync.ops.base import Keywords, LayerCall
 from qatsync.ops.sites import ActivationSite, IntegerBias, OpPlan, WeightSite
 from qatsync.runtime.notices import CALL_REFRESH, warn_if_traced
 from qatsync.runtime.tables import Tables
+from qatsync.runtime.weight_cache import cache_of
 
 _FINEST_BIAS = 2**23  # with more steps than this, float32 has nothing to round
 
@@ -78,7 +80,11 @@ class Quantizer:
     ) -> tuple[Tensor, Tensor | None]:
         """The weight and bias to compute with. A recurrent op asks once for each of its weights."""
         stored = stored_scales(context, site, weight)
-        return dispatch.layer_parameters(weight, bias, site.format, norm, stored)
+        if type(self) is not Quantizer or (cache := cache_of(context.root)) is None:
+            return dispatch.layer_parameters(weight, bias, site.format, norm, stored)
+        compute = partial(dispatch.layer_parameters, weight, bias, site.format, norm, stored)
+        sources = [site.format, bias, *(norm or ()), *(stored or ())]
+        return cache.get(site.name, weight, sources, compute)
 
     def layer(self, context: Context, call: LayerCall, norm: Norm | None) -> Tensor:
         """The output of a layer, with ``norm`` folded in. Here its input meets its weight."""
@@ -88,8 +94,19 @@ class Quantizer:
         # Rounding the bias moves one code in thousands: too few to learn from, so a training step
         # saves the launches, but enough to show in the predictions of a deep network.
         if bias is not None and call.plan.bias is not None and not context.is_training():
-            bias = self.bias(context, call, bias, norm)
+            bias = self._cached_bias(context, call, bias, norm)
         return call.compute(weight, bias)
+
+    def _cached_bias(
+        self, context: Context, call: LayerCall, bias: Tensor, norm: Norm | None
+    ) -> Tensor:
+        if type(self) is not Quantizer or (cache := cache_of(context.root)) is None:
+            return self.bias(context, call, bias, norm)
+        assert call.plan.weight is not None
+        stored = stored_scales(context, call.plan.weight, call.weight)
+        sources = [bias, context.root.qatsync_ranges, *(stored or ())]
+        compute = partial(self.bias, context, call, bias, norm)
+        return cache.get(f"{call.plan.name} bias", call.weight, sources, compute)
 
     def bias(self, context: Context, call: LayerCall, bias: Tensor, norm: Norm | None) -> Tensor:
         """As an integer kernel holds it. ``norm`` is already folded into it."""

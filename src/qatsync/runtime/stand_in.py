@@ -31,6 +31,7 @@ def affine_norm(factor: Tensor, shift: Tensor | None) -> Norm:
 
 class DeferredLayer:
     factor: Tensor | None = None  # for each channel, if the output has been multiplied by one
+    parameters: dict[str, Any] | None = None  # of its module, if the weight may be rounded ahead
 
     def __init__(self, quantizer: Quantizer, context: Context, call: LayerCall) -> None:
         self.quantizer, self.context, self.call = quantizer, context, call

@@ -47,6 +47,7 @@ class Root(Tables):
     _qatsync_met: bool  # whether they ever have
     _qatsync_handles: tuple[RemovableHandle, ...]  # of the state-dict hooks
     _qatsync_registration: Registration
+    _qatsync_graphs: Any  # only after use_cuda_graphs
 
 
 def is_prepared(module: nn.Module) -> bool:

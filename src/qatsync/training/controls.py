@@ -9,6 +9,7 @@ from qatsync.planning.summary import Summary
 from qatsync.runtime.changes import present_layers
 from qatsync.runtime.freezing import set_frozen
 from qatsync.runtime.state import computing_with, roots
+from qatsync.runtime.weight_cache import caching
 from qatsync.training.blocks import block
 
 
@@ -38,6 +39,17 @@ def disabled(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for root in roots(model):
             stack.enter_context(computing_with(root, None))
+        yield
+
+
+@block
+def cached(model: nn.Module) -> Iterator[None]:
+    """Round each weight once for all forwards in the block, and keep that copy until it ends.
+
+    A weight is rounded again after a backward, an optimizer's step or any other write that torch
+    keeps track of, but not after one through ``.data``. A model's ``generate`` does this by itself.
+    """
+    with caching(roots(model)):
         yield
 
 

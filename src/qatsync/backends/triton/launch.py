@@ -51,6 +51,8 @@ def traits_and_values(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
             traits.append((arg == 1, arg % 16 == 0, -(2**31) <= arg < 2**31))
         elif arg is None or kind is float:
             traits.append(kind)
+        elif kind is tuple:  # from uniform_integers
+            traits.append(len(arg))
         else:
             # On ROCm, a build for storage under 2 GiB addresses it with 32 bits.
             small = _ROCM and arg.untyped_storage().size() < 2**31
@@ -58,6 +60,14 @@ def traits_and_values(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
             traits.append((dtype, arg % 16 == 0, small))
         values.append(arg)
     return traits, values
+
+
+def uniform_integers(values: list[int]) -> tuple[int, ...]:
+    """A tuple that is one build's argument whatever its values: all become odd, and 64 bits wide.
+
+    A kernel gets a value back as ``(x << 2) >> 3``.
+    """
+    return tuple([2 * value + (2**62 + 1) for value in values])
 
 
 @triton.jit

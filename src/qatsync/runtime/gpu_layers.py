@@ -1,0 +1,128 @@
+"""The layers of a CNN in a ``GpuForward``, run straight from their plans and without a frame.
+
+Each function returns None, before it has done anything, for a call that is in any way unusual.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from qatsync import _torch_private as private
+from qatsync.distributed.shards import is_zero3
+from qatsync.formats.reference import Clamp, Norm
+from qatsync.ops.base import LayerCall
+from qatsync.ops.sites import OpPlan
+from qatsync.ops.table import OPS
+from qatsync.planning.plan import Table
+from qatsync.runtime import folding
+from qatsync.runtime.changes import note_trained
+from qatsync.runtime.frame import Frame
+from qatsync.runtime.gpu_forward import GpuForward, is_ordinary
+from qatsync.runtime.lookahead import Source
+from qatsync.runtime.stand_in import DeferredLayer, StandIn
+
+_RELU = 0.0, float("inf")
+_CONV: Any = OPS[F.conv2d]
+_NO_PLAN = OpPlan("")
+
+
+def _conv(caller: Frame, gpu: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
+    own, site, fold = private.module_tables(m)[0], plan.weight, plan.fold
+    weight, bias = own.get("weight"), own.get("bias")
+    if type(x) is not Tensor or type(weight) is not nn.Parameter or "bias" not in own:
+        return None
+    if site is None or m.padding_mode != "zeros" or private.has_hooks(m):
+        return None
+    if private.is_fsdp_managed(m) or is_zero3(weight):  # it is whole only for its own turn
+        return None
+    note_trained(caller.state.plan.token, site.name)
+    x = caller.quantize(plan.inputs[0], x) if plan.inputs else x
+    args: list[Any] = [x, weight, bias, m.stride, m.padding, m.dilation, m.groups]
+    quantizer: Any = caller.state.quantizer
+    if fold is not None and x.dim() == 4 and folding.owner_above(caller, fold, 1) is not None:
+        call = LayerCall(_CONV, plan, F.conv2d, args, {})
+        layer = DeferredLayer(quantizer, caller, call)
+        layer.parameters = own
+        return layer.stand_in()
+    tensors, dtype = (weight, None, None, None, None, None), gpu.autocast_dtype() or weight.dtype
+    ready = gpu.weights.take(Source(site, own), tensors, dtype)
+    args[1] = (ready or quantizer.weight(caller, site, weight, bias, None))[0]
+    y = F.conv2d(*args)
+    return y if fold is not None or plan.output is None else caller.quantize(plan.output, y)
+
+
+def _norm(caller: Frame, gpu: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
+    own, buffers, _ = private.module_tables(m)
+    mean, var = buffers.get("running_mean"), buffers.get("running_var")
+    if mean is None or var is None or "weight" not in own or "bias" not in own:
+        return None
+    norm = Norm(mean, var, own["weight"], own["bias"], m.eps)
+    y = _live(gpu, m, norm, x) if m.training else _folded(gpu, m, norm, x)
+    return y if y is None or plan.output is None else caller.quantize(plan.output, y)
+
+
+def _live(gpu: GpuForward, m: Any, norm: Norm, x: Tensor) -> Tensor | None:
+    buffers = private.module_tables(m)[1]
+    count, momentum = buffers.get("num_batches_tracked"), m.momentum
+    if type(x) is not Tensor or x.dim() != 4 or count is None or momentum is None:
+        return None
+    if not (gpu.has_own_statistics and m.track_running_stats and gpu.statistics.covers(buffers)):
+        return None
+    count.add_(1)
+    return F.batch_norm(x, *norm[:4], True, momentum, norm.eps)
+
+
+def _folded(gpu: GpuForward, m: Any, norm: Norm, x: Tensor) -> Tensor | None:
+    layer = x.unread_layer() if type(x) is StandIn else None
+    if layer is None or layer.parameters is None or layer.modes != (True, gpu.autocast_dtype()):
+        return None
+    call: Any = layer.call
+    own, buffers, _ = private.module_tables(m)
+    source = Source(call.plan.weight, layer.parameters, own, buffers, norm.eps)
+    tensors, dtype = (call.weight, call.bias, *norm[:4]), layer.modes[1] or call.weight.dtype
+    ready = gpu.weights.take(source, tensors, dtype)
+    return layer.run(norm) if ready is None else F.conv2d(call.input, *ready, *call.args[3:])
+
+
+def _clamp(caller: Frame, m: Any, plan: OpPlan, x: Tensor, bounds: Clamp) -> Tensor | None:
+    if plan.output is None or type(x) is not Tensor or not x.is_floating_point():
+        return None
+    return caller.quantize(plan.output, x, bounds, m.inplace)
+
+
+def _relu(caller: Frame, _: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
+    return _clamp(caller, m, plan, x, _RELU)
+
+
+def _relu6(caller: Frame, _: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
+    return _clamp(caller, m, plan, x, (float(m.min_val), float(m.max_val)))
+
+
+# For each class: its op's kind, what runs it, its own forward, and the function that this calls.
+_LAYERS: dict[type, tuple[str, Callable[..., Tensor | None], Any, str]] = {
+    nn.Conv2d: ("conv", _conv, nn.Conv2d.forward, "conv2d"),
+    nn.BatchNorm2d: ("batch_norm", _norm, nn.BatchNorm2d.forward, "batch_norm"),
+    nn.ReLU: ("relu", _relu, nn.ReLU.forward, "relu"),
+    nn.ReLU6: ("hardtanh", _relu6, nn.ReLU6.forward, "hardtanh"),
+}
+
+
+def run(caller: Frame, module: nn.Module, table: Table, x: Any) -> Tensor | None:
+    """The output of ``module``, if it is such a layer and the only mode is its caller's."""
+    cls, gpu = type(module), caller.gpu
+    if gpu is None or cls not in _LAYERS or caller.adapting:
+        return None
+    kind, function, forward, name = _LAYERS[cls]
+    if cls.forward is not forward or vars(F)[name] not in OPS:  # someone has replaced it
+        return None
+    series = table.ops.get(kind)
+    plan = (series and series.items[0]) or _NO_PLAN
+    if table.problem or private.mode_count() != 1 or not is_ordinary():
+        return None
+    private.pop_mode()
+    try:
+        return function(caller, gpu, module, plan, x)
+    finally:
+        private.push_mode(caller)
