@@ -370,3 +370,44 @@ def test_the_functions_that_are_being_traced():
 
     torch.compile(outer, backend="eager", fullgraph=True)(torch.ones(1))
     assert seen == ["inner", "outer"]
+
+
+def test_what_cuda_graphs_ask_of_autograd():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    assert not private.has_tensor_hooks(x)
+    x.register_hook(lambda _: seen.append(private.backward_keeps_graph()))
+    assert private.has_tensor_hooks(x)
+    for keep in (True, False):
+        x.sum().backward(retain_graph=keep)
+    assert seen == [True, False]
+    compiled = torch.compile(lambda x: x.sin(), backend="aot_eager")
+    assert type(compiled(x).grad_fn).__name__ == private.COMPILED_BACKWARD
+    assert torch.distributed.all_reduce.__module__ == private.COLLECTIVES_MODULE
+
+
+def test_global_hooks_and_the_default_device():
+    with torch.nn.modules.module.register_module_forward_pre_hook(print):
+        assert private.has_global_hooks()
+    assert not private.has_global_hooks()
+    with torch.device("meta"):
+        assert isinstance(private.mode_at(0), private.DefaultDeviceMode)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_may_be_checkpointed(reentrant):
+    def function(x):
+        seen.append(private.may_be_checkpointed())
+        return x.sin()
+
+    seen, x = [], torch.ones(1, requires_grad=True)
+    torch.utils.checkpoint.checkpoint(function, x, use_reentrant=reentrant)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            function(x)
+    assert seen == [True, False, False, False]
+
+
+def test_lists_of_tensors():
+    x = torch.zeros(1)
+    private.copy_each([x], private.multiply_each([torch.ones(1)], 2))
+    assert (x.item(), private.versions_or_zeros([x, None])) == (2, [1, 0])

@@ -11,7 +11,8 @@ from qatsync.formats.specs import Activations, Weights
 from qatsync.reporting import benchmark, report
 from qatsync.runtime.weights import quantized_weights
 from qatsync.training.commit import discard_observations, update_ranges
-from qatsync.training.controls import disabled, freeze, ranges, summary, unfreeze
+from qatsync.training.controls import cached, disabled, freeze, ranges, summary, unfreeze
+from qatsync.training.cuda_graphs import use_cuda_graphs
 from qatsync.training.prepare import prepare
 from qatsync.training.refresh import refresh, unprepare
 
@@ -21,6 +22,7 @@ __all__ = [
     "Recipe",
     "Weights",
     "benchmark",
+    "cached",
     "calibrate",
     "check",
     "disabled",
@@ -39,4 +41,5 @@ __all__ = [
     "unfreeze",
     "unprepare",
     "update_ranges",
+    "use_cuda_graphs",
 ]

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qatsync import _torch_private as private
+from qatsync._graph_breaks import between_graphs
 from qatsync.data_parallel.seat import current_seat
 from qatsync.distributed import groups, relay
 from qatsync.distributed.workers import Workers, by_key
@@ -45,20 +46,31 @@ def reduce(values: Tensor, op: str, place: str, workers: Workers, rows: int = 1)
     payload = message[2 : 2 + count].view(values.shape).copy_(values)
     if op == "max":
         message[1].neg_()
-    with workers.explaining(place):
-        group = groups.for_messages(workers.group)
-        dist.all_reduce(message, dist.ReduceOp.MAX if op == "max" else dist.ReduceOp.SUM, group)
-    paired = message[0] == (-message[1] if op == "max" else tag * group.size())
-    if _must_not_wait(paired, workers):
-        private.assert_on_device(paired, f"qatsync: the workers are out of step at {place}"[:200])
-    elif not paired:
-        places = [place] * group.size()
-        # Another worker may have raised and gone already.
-        with suppress(RuntimeError, ValueError):
-            dist.all_gather_object(places, place, group)
-        _check_places(dict(zip(workers.ranks, places, strict=True)))
-        raise RuntimeError(f"qatsync: the workers are out of step at {place}. {_ADVICE}")
+    host_checks = not _must_not_wait(message, workers)
+
+    def paired() -> Tensor:
+        return message[0] == (-message[1] if op == "max" else tag * workers.size)
+
+    def exchange() -> None:
+        with workers.explaining(place):
+            group = groups.for_messages(workers.group)
+            dist.all_reduce(message, dist.ReduceOp.MAX if op == "max" else dist.ReduceOp.SUM, group)
+        if host_checks and not paired():
+            _raise_out_of_step(place, workers, group)
+
+    between_graphs(exchange)
+    if not host_checks:
+        private.assert_on_device(paired(), f"qatsync: the workers are out of step at {place}"[:200])
     return payload
+
+
+def _raise_out_of_step(place: str, workers: Workers, group: "dist.ProcessGroup") -> None:
+    places = [place] * group.size()
+    # Another worker may have raised and gone already.
+    with suppress(RuntimeError, ValueError):
+        dist.all_gather_object(places, place, group)
+    _check_places(dict(zip(workers.ranks, places, strict=True)))
+    raise RuntimeError(f"qatsync: the workers are out of step at {place}. {_ADVICE}")
 
 
 def long_sum(values: Tensor, place: str, workers: Workers, rows: int) -> Tensor:
