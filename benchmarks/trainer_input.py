@@ -80,7 +80,7 @@ def main():
     for name, step in times.items():
         print(f"{name:<16}{1000 * step:8.2f} ms a step{size / step:10.0f} images/s")
     print(f"real / synthetic rate: {times['synthetic data'] / times['real data']:.0%}")
-    print(f"CUDA graph: {bool(job.stepper.graphed and job.stepper.graphed.graph)}")
+    print(f"CUDA graph: {bool(job.stepper.graphs and job.stepper.graphs.recordings())}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from tests.train.helpers import assert_same_run, load, results, train
+from qatsync.training.cuda_graphs.recording import Recording
+from tests.train.helpers import arguments, assert_same_run, load, results, train
 
 pytestmark = pytest.mark.cuda
 
@@ -12,8 +16,8 @@ FLAGS = """--device cuda --cache-dataset --float-epochs 1 --epochs 3 --num-obser
 
 @pytest.fixture
 def replays(monkeypatch):
-    seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (seen.append(1), replay(g))[1])
+    seen, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda *args: (seen.append(1), replay(*args))[1])
     return seen
 
 
@@ -23,7 +27,8 @@ def test_a_graphed_run_is_the_eager_run(data, tmp_path, replays, extra):
     train(data, tmp_path / "eager", f"{FLAGS} {extra} --no-compile --no-cuda-graph", "exact")
     assert not replays
     train(data, tmp_path / "graph", f"{FLAGS} {extra} --no-compile", "exact")
-    assert len(replays) == 4 * (7 - 3)  # all full steps of four epochs, but for the warm-ups
+    # All full steps of four epochs, but for the warm-ups.
+    assert len(replays) == 4 * (7 * (2 if extra else 1) - 3)
     assert_same_run(tmp_path / "eager", tmp_path / "graph", 1e-7)
     eager, graph = (results(tmp_path / name)["qat"]["loss"] for name in ("eager", "graph"))
     assert graph == pytest.approx(eager, rel=1e-5)
@@ -34,10 +39,21 @@ def test_a_graphed_run_is_the_eager_run(data, tmp_path, replays, extra):
 )
 def test_the_fast_paths_learn_and_export(data, tmp_path, replays, extra):
     train(data, tmp_path, f"{FLAGS} {extra} --float-epochs 8 --float-lr 0.05 --export")
-    assert bool(replays) == ("bf16" in extra)
+    assert replays
     assert [row["top1"] > 90 for row in results(tmp_path).values()] == [True] * 4
     first, second = (load(tmp_path / f"model_{epoch}.pth")["model"] for epoch in (0, 1))
     assert not torch.equal(first["qatsync_ranges"], second["qatsync_ranges"])
+
+
+def test_two_graphed_workers_train_as_one_eager_worker(data, tmp_path):
+    train(data, tmp_path / "one", f"{FLAGS} --distill 0.5 --no-cuda-graph", "exact")
+    argv = arguments(data, tmp_path / "two", f"{FLAGS} --distill 0.5 --nproc 2", "exact")
+    command = [sys.executable, "-m", "qatsync", *argv]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    said = done.stdout + done.stderr
+    assert "bit-identical" in said, said
+    assert "No CUDA graph" not in said
+    assert_same_run(tmp_path / "one", tmp_path / "two", 1e-7)
 
 
 def test_a_cpu_run_resumes_on_a_gpu(data, finished, tmp_path, replays):

@@ -1,7 +1,6 @@
 """Optimizers, and learning rates as a function of where the run stands."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -13,20 +12,16 @@ from qatsync.train.settings import Settings
 
 def create(model: nn.Module, settings: Settings, device: torch.device) -> Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    # Fused optimizers read their rate from a tensor, so it can change under a CUDA graph. With
-    # fp16, fused SGD would leave its momentum uninitialised when the first step overflows.
-    fused = device.type == "cuda" and settings.amp != "fp16"
     options: dict[str, Any] = {"lr": 0.0, "weight_decay": settings.weight_decay}
-    if fused:
-        options.update(lr=torch.zeros((), device=device), fused=True)
+    # With fp16, fused SGD would leave its momentum uninitialised when the first step overflows.
+    if device.type == "cuda" and settings.amp != "fp16":
+        options["fused"] = True
     if settings.opt == "adamw":
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p.dim() > 1]},
             {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        # The steps before a capture are meant to run without one.
-        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
-        return torch.optim.AdamW(groups, capturable=fused, **options)
+        return torch.optim.AdamW(groups, **options)
     nesterov = settings.opt == "sgd_nesterov"
     return torch.optim.SGD(parameters, momentum=settings.momentum, nesterov=nesterov, **options)
 
@@ -63,10 +58,7 @@ def _fits(optimizer: Optimizer, states: Any) -> bool:
 
 def set_rate(optimizer: Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)
-        else:
-            group["lr"] = rate
+        group["lr"] = rate
 
 
 def rate(settings: Settings, phase: str, start: float, end: float) -> float:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +16,24 @@ import qatsync
 from qatsync.train import optim
 from qatsync.train.classifier import logits
 from qatsync.train.data.feed import Batch
-from qatsync.train.graph import GraphedStep
 from qatsync.train.settings import Settings
 from qatsync.train.world import World
+from qatsync.training.cuda_graphs.graphs import CudaGraphs
 
 _AMP = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Compiling takes minutes for each phase, and saves some milliseconds in each step.
 _STEPS_WORTH_COMPILING = 100_000
+
+
+class _Holder(nn.Module):
+    """What DDP wraps. It has the model's parameters, and runs the function that it is given."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Tensor], *args: Tensor) -> Tensor:
+        return function(*args)
 
 
 class Stepper:
@@ -35,13 +47,13 @@ class Stepper:
     ) -> None:
         self._model, self._settings, self._world, self._say = model, settings, world, say
         device, on_gpu = world.device, world.device.type == "cuda"
-        self._eager = _distributed(model, settings) if world.size > 1 else model
+        holder = _Holder(model)
+        self._call = _distributed(holder, settings) if world.size > 1 else holder
         pays = on_gpu and steps >= _STEPS_WORTH_COMPILING
         compiles = pays if settings.compile is None else settings.compile
-        self._fast = torch.compile(self._eager, dynamic=False) if compiles else self._eager
+        self._fast = torch.compile(model, dynamic=False) if compiles else model
         self.scaler = torch.amp.GradScaler(device.type, enabled=settings.amp == "fp16")
-        self._graphs = on_gpu and settings.cuda_graph and world.size == 1 and settings.amp != "fp16"
-        self.graphed: GraphedStep | None = None
+        self.graphs = self._new_graphs()
         self.teacher: nn.Module | None = None
         self.optimizer = optim.create(model, settings, device)
         # Loss, correct answers and images, kept on the device so that no step waits for it.
@@ -54,22 +66,17 @@ class Stepper:
         less than compiling and capturing for shapes that come once an epoch.
         """
         optim.set_rate(self.optimizer, rate)
-        if not usual:
-            self._step(self._eager, batches, size)
-        elif not self._graphs:
-            self._step(self._fast, batches, size)
-        else:
-            if self.graphed is None:
-                self.graphed = GraphedStep(lambda b: self._step(self._fast, b, size), self._say)
-            self.graphed(batches)
-
-    def forget_graph(self) -> None:
-        """Call after freezing or any other change to what a step computes."""
-        self.graphed = None
+        self._step(self._usual_loss if usual else partial(self._loss, self._model), batches, size)
 
     def new_optimizer(self) -> None:
+        """For a new phase, whose loss may be another."""
         self.optimizer = optim.create(self._model, self._settings, self._world.device)
-        self.forget_graph()
+        self.graphs = self._new_graphs()
+
+    def _new_graphs(self) -> CudaGraphs | None:
+        if not (self._settings.cuda_graph and self._world.device.type == "cuda"):
+            return None
+        return CudaGraphs(self._model, warn=lambda why: self._say(f"No CUDA graph, because {why}"))
 
     def take_totals(self) -> list[float]:
         """Loss, correct answers and images on all workers since the last call."""
@@ -77,12 +84,12 @@ class Stepper:
         self._totals.zero_()
         return self._world.sum(totals)
 
-    def _step(self, forward: Callable[..., Any], batches: list[Batch], size: int) -> None:
+    def _step(self, loss_of: Callable[..., Tensor], batches: list[Batch], size: int) -> None:
         for batch in batches:
-            waits = isinstance(self._eager, DistributedDataParallel) and batch is not batches[-1]
-            with self._eager.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            waits = isinstance(self._call, DistributedDataParallel) and batch is not batches[-1]
+            with self._call.no_sync() if waits else nullcontext():  # type: ignore[operator]
                 # DDP averages over workers. This makes it the mean over images, however split.
-                loss = self._loss(forward, batch) * (self._world.size / size)
+                loss = self._call(loss_of, batch.images, batch.labels) * (self._world.size / size)
                 self.scaler.scale(loss).backward()
         if self._settings.clip_grad_norm is not None:
             self.scaler.unscale_(self.optimizer)
@@ -94,26 +101,32 @@ class Stepper:
             qatsync.discard_observations(self._model)
         self.optimizer.zero_grad()
 
-    def _loss(self, forward: Callable[..., Any], batch: Batch) -> Tensor:
+    def _usual_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        """The graphs hold the teacher and the loss too."""
+        loss_of = partial(self._loss, self._fast)
+        if self.graphs is not None and self.graphs.takes(self._model):
+            return self.graphs.run(loss_of, (images, labels), {})
+        return loss_of(images, labels)
+
+    def _loss(self, forward: Callable[..., Any], images: Tensor, labels: Tensor) -> Tensor:
         """The sum over the batch's images."""
-        settings, images = self._settings, len(batch.labels)
-        output, smoothing = self._logits(forward, batch.images), settings.label_smoothing
-        loss = F.cross_entropy(output, batch.labels, reduction="sum", label_smoothing=smoothing)
+        settings, count = self._settings, len(labels)
+        output, smoothing = self._logits(forward, images), settings.label_smoothing
+        loss = F.cross_entropy(output, labels, reduction="sum", label_smoothing=smoothing)
         if self.teacher is not None:
             with torch.no_grad():
-                taught = self._logits(self.teacher, batch.images)
+                taught = self._logits(self.teacher, images)
             distance = qatsync.distillation_loss(output, taught, settings.distill_temperature)
-            loss = (1 - settings.distill) * loss + settings.distill * images * distance
+            loss = (1 - settings.distill) * loss + settings.distill * count * distance
         self._totals[0].add_(loss.detach())
-        self._totals[1].add_((output.argmax(1) == batch.labels).sum())
-        self._totals[2].add_(images)
+        self._totals[1].add_((output.argmax(1) == labels).sum())
+        self._totals[2].add_(count)
         return loss
 
     def _logits(self, forward: Callable[..., Any], images: Tensor) -> Tensor:
         dtype = _AMP.get(self._settings.amp)
         try:
-            # Casts that autocast has cached must not end up in a graph.
-            with torch.autocast(self._world.device.type, dtype, bool(dtype), cache_enabled=False):
+            with torch.autocast(self._world.device.type, dtype, bool(dtype)):
                 output = logits(forward(images))
         except RuntimeError as error:
             if len(images) or "0 elements" not in str(error):

@@ -151,7 +151,6 @@ def _train_qat(job: Job) -> None:
         if due != frozen:
             frozen = due
             qatsync.freeze(job.model, ranges=due[0], batch_norm=due[1])
-            job.stepper.forget_graph()
             parts = [name for name, on in zip(("ranges", "batch norm"), due, strict=True) if on]
             job.log.say(f"Frozen: {' and '.join(parts)}")
         names = [f"model_{progress.epoch}.pth"]
@@ -193,7 +192,8 @@ def _epoch(job: Job, epochs: int) -> Score:
 
 
 def _score(job: Job, row: str, announce: bool = True) -> Score:
-    score = job.progress.scores[row] = job.evaluate(job.model.eval(), "evaluating")
+    with qatsync.cached(job.model):
+        score = job.progress.scores[row] = job.evaluate(job.model.eval(), "evaluating")
     job.log.record("val", job.progress.step, score, model=row, epoch=job.progress.epoch)
     if announce:
         job.log.say(f"{ROWS[row]}: validation top-1 {score['top1']:.2f}%")

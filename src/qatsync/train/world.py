@@ -122,23 +122,10 @@ def pick_device(name: str | None, local_rank: int) -> torch.device:
 @contextmanager
 def joined(settings: Settings, place: Placement) -> Iterator[World]:
     device = pick_device(settings.device, place.local_rank)
-    with _using(device), _group(settings, place, device) as world:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with _group(settings, place, device) as world:
         yield world
-
-
-@contextmanager
-def _using(device: torch.device) -> Iterator[None]:
-    """On a GPU the whole job runs on one stream, which is not the default one.
-
-    That one cannot be captured in a CUDA graph, and autograd goes back to whichever stream a
-    parameter was first used on.
-    """
-    if device.type != "cuda":
-        yield
-        return
-    torch.cuda.set_device(device)
-    with torch.cuda.stream(torch.cuda.Stream(device)):
-        yield
 
 
 @contextmanager
