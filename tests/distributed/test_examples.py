@@ -64,6 +64,18 @@ def test_both_ranks_end_with_one_trained_model(name, tmp_path):
     assert min(accuracies) > 0.85
 
 
+def from_meta(rank, _connect, port, folder):
+    as_under_torchrun(rank, port, folder)
+    names = runpy.run_path(str(EXAMPLES / "fsdp_from_meta.py"), run_name="__main__")
+    shipped = names["LlamaForCausalLM"].from_pretrained("w4a16")
+    return shipped(input_ids=names["tokens"], labels=names["tokens"]).loss.item()
+
+
+def test_the_model_from_meta_ships_what_it_has_learned(tmp_path):
+    losses = run_ranks(from_meta, 2, free_port(), tmp_path, backend=None)
+    assert max(losses) < 0.5  # from log(32) = 3.5
+
+
 def page_of_the_manual(rank, connect, page, port, folder):
     """Runs a page's blocks, given the names that it leaves to the reader."""
     (folder / str(rank)).mkdir()

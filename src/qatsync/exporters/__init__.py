@@ -14,8 +14,8 @@ from torch import nn
 from qatsync._examples import as_call
 from qatsync._imports import require
 from qatsync.algorithms.diagnosis import lost_accuracy
+from qatsync.exporters import sharded
 from qatsync.exporters.held_state import held_state_kept
-from qatsync.exporters.sharded import written_whole
 from qatsync.runtime.changes import check_layers
 from qatsync.runtime.state import is_root, roots
 
@@ -76,12 +76,11 @@ def export(
     for root in roots(model):
         check_layers(root)
 
-    def write_and_check(whole: nn.Module) -> list[str]:
-        notes = write(whole, example, Path(path))
+    def check(whole: nn.Module) -> list[str]:
         with held_state_kept(whole):
-            return [*notes, *lost_accuracy(whole, as_call(example))]
+            return lost_accuracy(whole, as_call(example))
 
-    for note in written_whole(model, write_and_check):
+    for note in sharded.written(model, lambda whole: write(whole, example, Path(path)), check):
         warnings.warn(f"qatsync: {note}", stacklevel=2)
     return Path(path)
 

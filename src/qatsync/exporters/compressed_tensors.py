@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qatsync.capture.graph import module_of
+from qatsync.distributed import shards
 from qatsync.exporters.named_tensors import (
     check_tokenizer,
     language_model,
@@ -108,7 +109,7 @@ class _Contents:
         config = copy.deepcopy(root.config)
         # FSDP2 gives a module a subclass of its own.
         config.architectures = [type(root).__name__.removeprefix("FSDP")]
-        config.dtype = root.dtype
+        config.dtype = shards.compute_dtype(root, "") or root.dtype
         if layout.tied and f"{layout.head}.weight" in self._keys:
             config.tie_word_embeddings = False  # PEFT has given the head a weight of its own
         if self._schemes:

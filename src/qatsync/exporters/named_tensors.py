@@ -1,6 +1,7 @@
 """A Hugging Face model as tensors by name, one at a time, for files that hold no graph."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from qatsync.runtime.weights import QuantizedWeight, quantized_weights
 from qatsync.targets.language import LanguageTarget, Layout
 
 Named = Iterator[tuple[str, Tensor | QuantizedWeight]]
+
+_announcers: dict[nn.Module, Callable[[], Any]] = {}
 
 
 def language_model(model: nn.Module) -> Any:
@@ -39,6 +42,24 @@ def check_tokenizer(tokenizer: Any) -> None:
 
 def named_tensors(root: Any) -> Named:
     """The quantized weights, and then the rest. A tied float tensor has only its first name."""
+    tensors, announce = unpaced(root), _announcers.get(root, lambda: None)
+    announce()
+    for pair in tensors:
+        yield pair
+        announce()
+
+
+@contextmanager
+def paced(root: nn.Module, announce: Callable[[], Any]) -> Iterator[None]:
+    """Inside, ``announce()`` runs before each tensor is read, for the workers that hold shards."""
+    _announcers[root] = announce
+    try:
+        yield
+    finally:
+        del _announcers[root]
+
+
+def unpaced(root: Any) -> Named:
     done: set[str] = set()
     if root._qatsync.quantizer is not None:
         for weight in quantized_weights(root):
