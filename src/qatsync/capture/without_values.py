@@ -17,6 +17,8 @@ from qatsync import _torch_private as private
 from qatsync import _trees as trees
 from qatsync.distributed import shards, unsharded
 
+_PERIOD = 4099  # a prime, so that the rows of a made-up tensor differ
+
 
 class Hollow(Tensor):
     """A tensor with a shape, a dtype and a device, but no memory."""
@@ -74,9 +76,15 @@ def _replaced(operands: Any, by_id: dict[int, Tensor]) -> Any:
 def made_up(like: Tensor, device: torch.device) -> Tensor:
     """Floats are positive, as variances must be, and differ, so that routers use all branches."""
     values = torch.empty_like(_on_meta(like), device="cpu")
-    if like.is_floating_point() and like.element_size() > 1:
-        return values.uniform_(0.5, 1, generator=torch.Generator().manual_seed(0)).to(device)
-    return values.zero_().to(device)
+    if not (like.is_floating_point() and like.element_size() > 1):
+        return values.zero_().to(device)
+    # A short run repeats, since drawing all values would take most of a large model's time.
+    flat = values.as_strided((values.numel(),), (1,))
+    run = flat.new_empty(_PERIOD).uniform_(0.5, 1, generator=torch.Generator().manual_seed(0))
+    whole, rest = divmod(len(flat), _PERIOD)
+    flat[: whole * _PERIOD].view(whole, _PERIOD).copy_(run)
+    flat[whole * _PERIOD :] = run[:rest]
+    return values.to(device)
 
 
 def lacks_values(model: nn.Module) -> bool:
