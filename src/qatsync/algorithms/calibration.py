@@ -13,7 +13,7 @@ from qatsync._trees import all_tensors, tensors_in
 from qatsync.algorithms import histogram
 from qatsync.algorithms.diagnosis import lost_accuracy
 from qatsync.algorithms.samples import first_calls
-from qatsync.backends import dispatch
+from qatsync.backends import dispatch, in_parts
 from qatsync.capture.preserve import modes_kept
 from qatsync.distributed import shards
 from qatsync.formats import ranges, reference
@@ -79,7 +79,7 @@ class _Calibration(Quantizer):
         ):
             best = context.root._qatsync_best_clips[site.clips.start : site.clips.stop]
             if not best.any():
-                best.copy_(reference.best_clip(weight, site.format))
+                best.copy_(in_parts.best_clip(weight, site.format))
         return weight, bias
 
 

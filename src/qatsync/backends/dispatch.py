@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
-from qatsync.backends import cpu
+from qatsync.backends import cpu, in_parts
 from qatsync.backends.availability import triton_runs_on
 from qatsync.backends.compiled import CompiledSites
 from qatsync.formats import reference
@@ -184,7 +184,7 @@ def layer_parameters(
             return _kernel("groups").rounded(
                 weight, fmt.group_size, fmt.number.qmin, fmt.number.qmax
             ), bias
-    return reference.layer_parameters(weight, bias, fmt, norm, stored)
+    return reference.folded(in_parts.fake_quantize_weight(weight, fmt, stored), bias, norm)
 
 
 def move_statistics(mean: Tensor, var: Tensor, batch: Tensor, momentum: float) -> None:

@@ -28,6 +28,11 @@ class RowFormat(WeightFormat):
         return (*shape[:-1], shape[-1] // (self.group_size or shape[-1]))
 
 
+def has_local_scales(fmt: WeightFormat) -> bool:
+    """Whether each scale follows from the extremes of its own elements, and from nothing else."""
+    return type(fmt) is WeightFormat or isinstance(fmt, RowFormat)
+
+
 @dataclass(frozen=True)
 class GgmlBlocks(RowFormat):
     """Q4_0 and Q8_0: a float16 scale, of either sign, for each 32 codes."""

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from qatsync.distributed import shards
 from qatsync.formats.reference import Clamp
-from qatsync.formats.rounded_scales import HalfSpanTokens, RowFormat
-from qatsync.formats.scaled import ActivationFormat, WeightFormat
+from qatsync.formats.rounded_scales import HalfSpanTokens, has_local_scales
+from qatsync.formats.scaled import ActivationFormat
 from qatsync.ops.base import LayerCall
 from qatsync.ops.sites import ActivationSite, Stretch, WeightSite
 from qatsync.runtime.module_call import ModuleCall
@@ -57,8 +57,8 @@ def weight(frame: ModuleCall, quantizer: Quantizer, site: WeightSite, whole: DTe
     def rounded(site: WeightSite, part: Tensor) -> Tensor:
         return quantizer.weight(frame, site, part, None, None)[0]
 
-    is_plain = type(fmt) is WeightFormat or isinstance(fmt, RowFormat)  # scales from extremes
-    if type(quantizer) is Quantizer and axis is not None and is_plain and whole.dim() == 2:
+    is_plain = type(quantizer) is Quantizer and has_local_scales(fmt)
+    if is_plain and axis is not None and whole.dim() == 2:
         part = whole.to_local()
         if axis == fmt.axis and (site.pinned is None or axis == 0):
             return _like(whole, rounded(_own_channels(site, whole), part))
