@@ -171,3 +171,17 @@ def test_inductor(target):
     model = qatsync.prepare(Residual().double(), images()[0], target=target)
     qatsync.freeze(model, ranges=False)
     assert train_both(model, images(), backend="inductor") == 1
+
+
+def test_blocks_that_are_compiled_one_by_one_stay_under_the_limit_on_graphs():
+    blocks = [nn.Sequential(nn.Linear(32, 32)) for _ in range(3)]
+    x = torch.randn(4, 32, dtype=torch.float64, requires_grad=True)
+    model = qatsync.prepare(nn.Sequential(*blocks).double(), x.detach())
+    twin, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
+    for block in blocks:
+        block.compile(backend=counter, fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for _ in range(4):
+            assert step(model, x) == pytest.approx(step(twin, x), rel=1e-6)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-6, atol=1e-8)
+    assert counter.frame_count == 3

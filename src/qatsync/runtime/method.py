@@ -28,9 +28,8 @@ class Method(functools.partial):
         if args:
             module, _, _, name, shadowed = args
             method = None if shadowed else getattr(type(module), name)
-            function = (
-                _for_class(_source(function), method) if method else _copy(function, shadowed)
-            )
+            signature = _for_class(method) if method else _signature(shadowed)
+            function = _copy(_source(function), signature)
         return super().__new__(cls, function, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,24 +61,31 @@ def _source(function: Any) -> Any:
     return getattr(function, "source", function)
 
 
-def _copy(function: Any, like: Callable[..., Any]) -> Any:
-    """``function``, with the signature of ``like`` after the five arguments that are bound.
+def _copy(function: Any, signature: inspect.Signature | None) -> Any:
+    """torch.compile reads no attribute of a partial, and allows each code object only 8 graphs.
 
-    torch.compile reads no attribute of a partial, and limits compilations for each code object.
+    Blocks that are compiled one by one need a graph each, since their methods differ.
     """
     code = function.__code__.replace()
     copy: Any = FunctionType(code, function.__globals__, None, function.__defaults__)
-    copy.source = _source(function)
-    with suppress(ValueError, TypeError):  # some callables have no signature
-        own = inspect.signature(like)
-        bound = [Parameter(f"_bound{n}", Parameter.POSITIONAL_ONLY) for n in range(5)]
-        copy.__signature__ = own.replace(parameters=[*bound, *own.parameters.values()])
+    copy.source = function
+    if signature is not None:
+        copy.__signature__ = signature
     return copy
 
 
+def _signature(like: Callable[..., Any]) -> inspect.Signature | None:
+    """That of ``like``, after the five arguments that are bound."""
+    with suppress(ValueError, TypeError):  # some callables have none
+        own = inspect.signature(like)
+        bound = [Parameter(f"_bound{n}", Parameter.POSITIONAL_ONLY) for n in range(5)]
+        return own.replace(parameters=[*bound, *own.parameters.values()])
+    return None
+
+
 @functools.cache
-def _for_class(function: Any, method: Any) -> Any:
-    return _copy(function, MethodType(method, object))
+def _for_class(method: Any) -> inspect.Signature | None:
+    return _signature(MethodType(method, object))
 
 
 def methods_of(root: nn.Module) -> list[Method]:
