@@ -6,7 +6,6 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import qatsync
-from qatsync.backends import compiled_silu
 from tests.models import step
 
 pytestmark = [
@@ -65,12 +64,3 @@ def test_a_compiled_graph_runs_the_kernel(device, in_place):
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
     (graph,) = counter.graphs
     assert "qatsync.silu" in graph.code
-
-
-def test_the_op_keeps_its_promises_to_the_compiler(device):
-    spans = torch.tensor([[0.0, 1.0], [-0.3, 2.0]], device=device)
-    x = torch.randn(2, 6, 3, 4, device=device).to(memory_format=torch.channels_last)
-    for given in (x, x[:, ::2]):
-        torch.library.opcheck(
-            compiled_silu.silu, (given.detach().requires_grad_(), spans, 0, 0, 255)
-        )

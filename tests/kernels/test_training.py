@@ -15,7 +15,7 @@ def gradients(model):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.runs("activation._forward", "activation._backward", "weight._forward")
+@pytest.mark.runs("activation._forward", "activation._backward", "rows._forward")
 def test_a_step_matches_the_reference(device, by_reference, frozen, paths):
     x = torch.randn(4, 3, 8, 8, device=device)
     model = qatsync.prepare(Residual().to(device), x)
@@ -25,7 +25,7 @@ def test_a_step_matches_the_reference(device, by_reference, frozen, paths):
     assert step(model, 1.5 * x) == pytest.approx(by_reference(step, twin, 1.5 * x), rel=1e-3)
     assert paths.count("activation._forward") == sites
     assert paths.count("activation._backward") == sites - 1  # the input needs no gradient
-    assert ("weight._backward" if frozen else "statistics._move") in paths
+    assert ("folding._backward" if frozen else "statistics._move") in paths
     assert relative_error(gradients(model), gradients(twin)) < 0.01
     torch.testing.assert_close(model.qatsync_ranges, twin.qatsync_ranges, rtol=1e-2, atol=1e-4)
 
@@ -34,7 +34,7 @@ def test_a_step_matches_the_reference(device, by_reference, frozen, paths):
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("name", ["mobilenet_v2", "tf_efficientnet", "vit"])
-@pytest.mark.runs("activation._forward", "activation._backward", "weight._forward")
+@pytest.mark.runs("activation._forward", "activation._backward", "rows._forward")
 def test_autocast_steps_never_wait_for_the_gpu(device, name, frozen, precision):
     x = KINDS[name].example(8)[0].cuda().contiguous(memory_format=torch.channels_last)
     model = qatsync.prepare(KINDS[name].build().to("cuda", memory_format=torch.channels_last), x)
@@ -55,7 +55,7 @@ def test_autocast_steps_never_wait_for_the_gpu(device, name, frozen, precision):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.runs("activation._forward", "activation._backward", "weight._forward")
+@pytest.mark.runs("activation._forward", "activation._backward", "rows._forward")
 def test_a_whole_step_replays_from_a_cuda_graph(device, frozen):
     x = torch.randn(4, 3, 8, 8, device="cuda")
     model = qatsync.prepare(Residual().cuda(), x)
@@ -82,7 +82,7 @@ def test_a_whole_step_replays_from_a_cuda_graph(device, frozen):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-2, atol=1e-3)
 
 
-@pytest.mark.runs("activation._forward", "activation._backward", "weight._forward")
+@pytest.mark.runs("activation._forward", "activation._backward", "rows._forward")
 def test_gradient_penalty_through_a_folded_layer(device, by_reference):
     x = torch.randn(4, 3, 8, 8, device=device, requires_grad=True)
     model = qatsync.prepare(Residual().to(device), x.detach())

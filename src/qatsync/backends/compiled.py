@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qatsync._torch_private import run_while_tracing
-from qatsync.backends import compiled_silu
+from qatsync.backends.sums import Sums
 from qatsync.formats.reference import memory_order, steps_over
 from qatsync.formats.scaled import ActivationFormat
 
@@ -24,7 +24,8 @@ _SMALLEST_PART = 512
 class CompiledSites:
     def __init__(self) -> None:
         self.by_parts: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
-        self.pairs: dict[int, Tensor] = {}  # what the SiLU kernel saw, by the gate's row
+        self.seen: Tensor | None = None
+        self.sums = Sums()
         self.tables: dict[str, list[Tensor]] = {}
 
     def steps(self, ranges: Tensor, row: int, fmt: ActivationFormat) -> list[Tensor]:
@@ -47,22 +48,18 @@ class CompiledSites:
             low, high = torch.maximum(low, rows[row][0]), torch.maximum(high, rows[row][1])
         rows[row] = low, high
 
-    def silu(
-        self, x: Tensor, ranges: Tensor, observes: bool, row: int, fmt: ActivationFormat
-    ) -> Tensor:
-        """``row`` is the gate's, and the product has the next."""
-        y, seen = compiled_silu.silu(x, ranges, row, fmt.number.qmin, fmt.number.qmax)
-        if observes:
-            self.pairs[row] = torch.maximum(self.pairs[row], seen) if row in self.pairs else seen
-        return y
+    def table_for_kernels(self, pending: Tensor | None) -> Tensor | None:
+        """Where they record. It is no input of the graph, which a recomputation would need back."""
+        if pending is not None and self.seen is None:
+            self.seen = torch.full_like(pending, -math.inf)
+        return None if pending is None else self.seen
 
     def record(self, pending: Tensor) -> None:
         for parts, rows in self.by_parts.items():
             sides = torch.cat([side.to(pending) for pair in rows.values() for side in pair])
             _raise_rows(pending, list(rows), sides.view(-1, 2, parts).amax(2))
-        if self.pairs:
-            both = [row + offset for row in self.pairs for offset in (0, 1)]
-            _raise_rows(pending, both, torch.cat(list(self.pairs.values())).detach())
+        if self.seen is not None:
+            pending.clamp_(min=self.seen)
 
 
 def _raise_rows(pending: Tensor, rows: list[int], seen: Tensor) -> None:

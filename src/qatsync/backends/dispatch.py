@@ -1,17 +1,20 @@
 """Fake quantization by the fastest route: Triton, a shortcut on the CPU, or the reference."""
 
-import functools
-import importlib
-from types import ModuleType
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
-from qatsync.backends import cpu, in_parts
+from qatsync.backends import compiled_kernels, cpu, grids, in_parts, weights
 from qatsync.backends.availability import triton_runs_on
 from qatsync.backends.compiled import CompiledSites
+from qatsync.backends.folded import folded
+from qatsync.backends.grids import is_plain_integer
+from qatsync.backends.opaque import kernels
+from qatsync.backends.sums import is_channels_last
+from qatsync.backends.triton.layout import is_dense, result_dtype
 from qatsync.formats import reference
 from qatsync.formats.integer import Integer
 from qatsync.formats.learned import GAIN
@@ -20,11 +23,6 @@ from qatsync.formats.scaled import ActivationFormat, StoredScales, WeightFormat
 
 _KERNEL_DEVICE = "cuda"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-@functools.cache
-def _kernel(name: str) -> ModuleType:
-    return importlib.import_module(f"qatsync.backends.triton.{name}")
 
 
 def _kernels_take(x: Tensor) -> bool:
@@ -54,12 +52,7 @@ def _host_takes(x: Tensor, ranges: Tensor) -> bool:
     )
 
 
-def is_plain_integer(fmt: ActivationFormat | WeightFormat) -> bool:
-    """The formats that the fast paths take. Any other goes to the reference."""
-    return type(fmt.number) is Integer and type(fmt) in (ActivationFormat, WeightFormat)
-
-
-def _fits(ranges: Tensor, x: Tensor) -> bool:
+def fits_kernels(ranges: Tensor, x: Tensor) -> bool:
     return ranges.dtype == torch.float32 and ranges.get_device() == x.get_device()
 
 
@@ -75,31 +68,28 @@ def activation(
     compiled: CompiledSites | None = None,
 ) -> Tensor:
     """Clamp ``x``, record its extremes in ``pending[row]``, and round it over ``ranges[row]``."""
-    is_plain = is_plain_integer(fmt)
-    if is_plain and _kernels_take(x) and _fits(ranges, x):
-        return _kernel("activation").fake_quantize(
-            x,
-            ranges,
-            pending,
-            row,
-            fmt.number.qmin,
-            fmt.number.qmax,
-            clamp,
-            in_place,
-            log_scale_delta,
-            1 / GAIN,
+    grid = grids.of_activation(fmt) if suits_kernels(x) and fits_kernels(ranges, x) else None
+    if grid and not torch.compiler.is_compiling():
+        return kernels("activation").fake_quantize(
+            x, ranges, pending, row, grid[0], grid[1], clamp, in_place, log_scale_delta, 1 / GAIN
         )
-    if is_plain and log_scale_delta is None and _host_takes(x, ranges):
+    if compiled is not None:
+        terms = compiled.sums.take(x)
+        # Other layouts are traced: the compiler reorders them for its convolutions, and for
+        # transformers it fuses a quantizer into the op before it.
+        if grid and log_scale_delta is None and is_channels_last(x):
+            site = ranges, compiled.table_for_kernels(pending), row, grid, clamp
+            y = compiled_kernels.quantized_sum(*terms, *site)
+            return x.copy_(y) if in_place else y
+    if log_scale_delta is None and _host_takes(x, ranges) and is_plain_integer(fmt):
         seen = None if pending is None else pending[row]
         if (y := cpu.fake_quantize(x, ranges[row], seen, fmt, clamp, in_place)) is not None:
             return y
+    if pending is not None:
+        record(clamped(x.detach(), clamp), pending, row, compiled)
     if compiled is None or ranges.device != x.device:
-        if pending is not None:
-            observe(clamped(x.detach(), clamp), pending, row)
         steps = reference.steps_over(ranges[row].to(x.device), fmt)
     else:
-        if pending is not None:
-            compiled.observe(row, clamped(x.detach(), clamp))
         steps = compiled.steps(ranges, row, fmt)
     y = reference.round_to(x, steps, fmt.number, log_scale_delta, clamp)
     return x.copy_(y) if in_place else y
@@ -110,7 +100,7 @@ class SitesOnGpu:
 
     def __init__(self, ranges: Tensor, pending: Tensor | None) -> None:
         self._ranges, self._pending, self._device = ranges, pending, ranges.get_device()
-        self._fake_quantize = _kernel("activation").fake_quantize
+        self._fake_quantize = kernels("activation").fake_quantize
 
     def activation(
         self, x: Tensor, row: int, fmt: ActivationFormat, clamp: Clamp | None, in_place: bool
@@ -142,19 +132,34 @@ def fused_silu(
     if ranges.dtype != torch.float32 or ranges.device != x.device:
         return None
     if torch.compiler.is_compiling():
-        if compiled is None or rows[1] != rows[0] + 1:
+        if compiled is None:
             return None
-        y = compiled.silu(x.clone() if in_place else x, ranges, pending is not None, rows[0], fmt)
+        seen, numbers = (
+            compiled.table_for_kernels(pending),
+            [*rows, fmt.number.qmin, fmt.number.qmax],
+        )
+        y = compiled_kernels.silu(x.clone() if in_place else x, ranges, seen, numbers)
         return x.copy_(y) if in_place else y
-    if not _kernel("layout").is_dense(x):
+    if not is_dense(x):
         return None
-    return _kernel("gated").silu(
+    return kernels("gated").silu(
         x, (ranges, pending, *rows, fmt.number.qmin, fmt.number.qmax), in_place
     )
 
 
 def dynamic_activation(x: Tensor, fmt: ActivationFormat) -> Tensor:
+    dims = fmt.dynamic_dims
+    if _kernels_take(x) and x.shape[-dims:].numel() % 8 == 0 and (grid := grids.of_activation(fmt)):
+        return kernels("tokens").fake_quantize(x, dims, grid)
     return x if x.numel() == 0 else reference.fake_quantize(x, reference.own_spans(x, fmt), fmt)
+
+
+def record(x: Tensor, pending: Tensor, row: int, compiled: CompiledSites | None) -> None:
+    """``observe``, which a compiled forward puts off until it ends."""
+    if compiled is None or pending.device != x.device:
+        observe(x, pending, row)
+    else:
+        compiled.observe(row, x)
 
 
 def observe(x: Tensor, pending: Tensor, row: int) -> None:
@@ -177,19 +182,42 @@ def layer_parameters(
     stored: StoredScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """See ``reference.layer_parameters``."""
-    if _kernels_take(weight) and is_plain_integer(fmt) and fmt.axis == 0 and stored is None:
-        if fmt.group_size is None and (kernel := _kernel("weight")).has_dense_rows(weight):
-            return kernel.layer_parameters(weight, bias, fmt.number.qmax, norm)
-        if fmt.group_size is not None and norm is None and weight.is_contiguous():
-            return _kernel("groups").rounded(
-                weight, fmt.group_size, fmt.number.qmin, fmt.number.qmax
-            ), bias
-    return reference.folded(in_parts.fake_quantize_weight(weight, fmt, stored), bias, norm)
+    if fmt.axis == 1 and _can_transpose(weight, fmt, stored) and norm is None:
+        transposed = weight.t().contiguous()
+        return layer_parameters(transposed, None, replace(fmt, axis=0), None, stored)[0].t(), bias
+    if (grid := weight_grid(weight, fmt)) is None:
+        return reference.folded(in_parts.fake_quantize_weight(weight, fmt, stored), bias, norm)
+    scales, dtype = weights.for_kernels(stored, weight), result_dtype(weight)
+    if norm is None:
+        return weights.rounded(weight, *scales, grid, dtype), bias
+    qmax = None
+    if stored is None and grids.is_plain_channel(fmt):
+        qmax = grid[2]
+    else:
+        weight = weights.rounded(weight, *scales, grid, weight.dtype)
+    return folded(weight, bias, *norm[:4], float(norm.eps), qmax, dtype)
+
+
+def weight_grid(weight: Tensor, fmt: WeightFormat) -> list[int] | None:
+    """The format as ``kernel_ops`` takes it, if the kernels can round this weight."""
+    return grids.of_weight(weight, fmt) if suits_kernels(weight) else None
+
+
+def takes_bias_later(x: Tensor, weight: Tensor) -> bool:
+    """Whether in a compiled graph the next quantizer's kernel could add a convolution's bias."""
+    fits = is_channels_last(x) and weight.dim() == 4 and weight.shape[0] % 8 == 0
+    return fits and torch.compiler.is_compiling() and suits_kernels(x)
+
+
+def _can_transpose(weight: Tensor, fmt: WeightFormat, stored: StoredScales | None) -> bool:
+    """For ``x @ weight``, a copy with whole rows takes far less than the reference's passes."""
+    keeps_order = stored is None or stored.pinned is None or fmt.group_size is None
+    return weight.dim() == 2 and keeps_order and type(fmt) is WeightFormat and _kernels_take(weight)
 
 
 def move_statistics(mean: Tensor, var: Tensor, batch: Tensor, momentum: float) -> None:
     """See ``reference.move_statistics``."""
     if _kernels_take(mean) and mean.is_contiguous() and var.is_contiguous():
-        _kernel("statistics").move(mean, var, batch, momentum)
+        kernels("statistics").move(mean, var, batch, momentum)
     else:
         reference.move_statistics(mean.detach(), var.detach(), batch.detach(), momentum)

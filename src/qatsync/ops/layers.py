@@ -21,6 +21,8 @@ class Layer(WeightedOp):
     ) -> Any:
         if plan.weight is None:
             return func(*args, **rest)
+        if func is F.linear and not rest and (y := runner.fused_linear(plan, args)) is not None:
+            return y
         args = self.with_quantized_inputs(runner, plan, args)
         return runner.run_layer(LayerCall(self, plan, func, args, rest))
 

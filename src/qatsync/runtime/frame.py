@@ -15,7 +15,15 @@ from qatsync.ops.norm import BatchNorm
 from qatsync.ops.sites import ActivationSite, OpPlan, WeightSite
 from qatsync.ops.table import OPS
 from qatsync.planning.plan import ModulePlan, Scope
-from qatsync.runtime import batch_norm, folding, frozen_linear, gathered, recompute, tensor_parallel
+from qatsync.runtime import (
+    batch_norm,
+    folding,
+    frozen_linear,
+    fused_linear,
+    gathered,
+    recompute,
+    tensor_parallel,
+)
 from qatsync.runtime.changes import note_trained
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.notices import CALL_REFRESH
@@ -33,6 +41,8 @@ class Frame(ModuleCall):
         op = OPS.get(func)
         if op is not None:
             return self._run_op(op, func, args, kwargs or {})
+        if self.compiled is not None:
+            self.compiled.sums.next_op(None, func)
         if func in modes.COMPOSITES:
             with self:
                 return modes.COMPOSITES[func](*args, **(kwargs or {}))
@@ -57,6 +67,8 @@ class Frame(ModuleCall):
         return self._run_op(op, func, args, {})
 
     def _run_op(self, op: Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.compiled is not None:
+            func = self.compiled.sums.next_op(op.kind, func)
         if type(op) is BatchNorm:
             bound, plan = op.bind(args, kwargs)[0], self._next_plan(op)
             output = batch_norm.run(self, plan, bound)
@@ -132,6 +144,10 @@ class Frame(ModuleCall):
         else:
             output = gathered.run(self, call, quantizer.layer, self, call, None)
         return self.quantize(plan.output, output)
+
+    def fused_linear(self, plan: OpPlan, args: list[Any]) -> Tensor | None:
+        output = fused_linear.run(self, plan, *args)
+        return None if output is None else self.quantize(plan.output, output)
 
     def fused_silu(self, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:
         quantizer = self.state.quantizer

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qatsync._torch_private import module_tables, versions_or_zeros
-from qatsync.backends import dispatch, weight_batch
+from qatsync.backends import grids, weight_batch
 from qatsync.backends.weight_batch import Layout, Rounding
 from qatsync.ops.sites import WeightSite
 from qatsync.runtime.tables import Tables
@@ -101,8 +101,8 @@ class Schedule:
 def _can_batch(root: Tables, source: Source) -> bool:
     fmt, device = source.site.format, root.qatsync_ranges.device
     return (
-        dispatch.is_plain_integer(fmt)
-        and (fmt.axis, fmt.group_size, fmt.full_range) == (0, None, False)
+        grids.is_plain_channel(fmt)
+        and fmt.axis == 0
         and (source.site.clips is None or weight_batch.takes_deltas(root.qatsync_nudges, device))
         and weight_batch.takes(source.tensors(), _rounding(root, source), device)
     )

@@ -1,6 +1,6 @@
 """One running call of a prepared module."""
 
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -43,6 +43,7 @@ class ModuleCall(ModuleMode):
         self.sees_callers = True  # whether a hook or a checkpoint could come between it and an op
         self.adapting: list[nn.Module] = []  # PEFT's wrappers around the child that it is calling
         self.checkpointed = False  # whether this forward has itself opened a checkpoint
+        self.last_input: tuple[Tensor, Any, Any] | None = None  # see fused_linear.py
         self.traced_layer: tuple[Tensor, DeferredLayer] | None = None
 
     def resumed(self) -> Self:

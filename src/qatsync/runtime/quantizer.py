@@ -95,6 +95,9 @@ class Quantizer:
         # saves the launches, but enough to show in the predictions of a deep network.
         if bias is not None and call.plan.bias is not None and not context.is_training():
             bias = self._cached_bias(context, call, bias, norm)
+        compiled = context.compiled if call.op.kind == "conv" else None
+        if compiled and bias is not None and dispatch.takes_bias_later(call.input, weight):
+            return compiled.sums.with_bias(call.compute(weight, None), bias)
         return call.compute(weight, bias)
 
     def _cached_bias(

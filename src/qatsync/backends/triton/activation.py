@@ -1,6 +1,7 @@
 """Clamp, observe and fake-quantize an activation in one pass, keeping one bit for the backward."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,8 +30,18 @@ def _tile(index: tl.tensor, size: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load(x_ptr: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    return tl.load(x_ptr + tile[2], tile[3], other=float("nan")).to(tl.float32)
+def _load(
+    x_ptr: tl.tensor, bias_ptr: tl.tensor, other_ptr: tl.tensor, channels: int, tile: tl.tensor
+) -> tl.tensor:
+    """Sums are in the tensors' own dtype, as torch's are. ``channels`` is a multiple of 8."""
+    byte, _, element, exists = tile
+    x = tl.load(x_ptr + element, exists, other=float("nan"))
+    if bias_ptr is not None:
+        eights = (byte.to(tl.uint32) % (channels // 8).to(tl.uint32)).to(tl.int32)
+        x += tl.load(bias_ptr + eights[:, None] * 8 + tl.arange(0, 8)[None, :])
+    if other_ptr is not None:
+        x += tl.load(other_ptr + element, exists, other=0.0)
+    return x.to(tl.float32)
 
 
 @triton.jit
@@ -43,6 +54,7 @@ def _quantize_tile(
     slope_ptr: tl.tensor,
     pending_ptr: tl.tensor,
     row: int,
+    QMAX: tl.constexpr,
     FLOOR: tl.constexpr,
     CEILING: tl.constexpr,
     ORDINARY: tl.constexpr,
@@ -53,7 +65,7 @@ def _quantize_tile(
         x = tl.maximum(x, FLOOR, propagate_nan=tl.PropagateNan.ALL)
     if CEILING is not None:
         x = tl.minimum(x, CEILING, propagate_nan=tl.PropagateNan.ALL)
-    y, passes = rounding.fake_quantize(x, grid, ORDINARY)
+    y, passes = rounding.fake_quantize(x, grid, QMAX, ORDINARY)
     y = y.to(y_ptr.dtype.element_ty)
     tl.store(y_ptr + element, y, exists)
     if slope_ptr is not None:
@@ -77,8 +89,11 @@ def _forward(
     slope_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
     pending_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    other_ptr: tl.tensor,
     row: int,
     size: tl.tensor,
+    channels: int,
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
     FLOOR: tl.constexpr,
@@ -86,19 +101,30 @@ def _forward(
     BYTES: tl.constexpr,
 ) -> None:
     tile = _tile(tl.program_id(0), size, BYTES)
-    x = _load(x_ptr, tile)
+    x = _load(x_ptr, bias_ptr, other_ptr, channels, tile)
     grid = rounding.grid_over(ranges_ptr + 2 * row, QMIN, QMAX)
     if rounding.is_ordinary(x, grid):
         _quantize_tile(
-            x, tile, grid, y_ptr, bits_ptr, slope_ptr, pending_ptr, row, FLOOR, CEILING, True
+            x, tile, grid, y_ptr, bits_ptr, slope_ptr, pending_ptr, row, QMAX, FLOOR, CEILING, True
         )
     else:
         # Care for NaN and the like takes twice the instructions. In parts, it takes no registers.
         for part in range(4):
             small = _tile(4 * tl.program_id(0) + part, size, BYTES // 4)
-            z = _load(x_ptr, small)
+            z = _load(x_ptr, bias_ptr, other_ptr, channels, small)
             _quantize_tile(
-                z, small, grid, y_ptr, bits_ptr, slope_ptr, pending_ptr, row, FLOOR, CEILING, False
+                z,
+                small,
+                grid,
+                y_ptr,
+                bits_ptr,
+                slope_ptr,
+                pending_ptr,
+                row,
+                QMAX,
+                FLOOR,
+                CEILING,
+                False,
             )
 
 
@@ -126,16 +152,26 @@ def _programs(size: int) -> int:
     return -(-size // (8 * _BYTES))
 
 
-def _run(x: Tensor, y: Tensor, bits: Tensor | None, slope: Tensor | None, site: Site) -> None:
-    ranges, pending, row, constants = site
-    size = x.numel()
-    launch(
-        _forward,
-        _programs(size),
-        (x, y, bits, slope, ranges, pending, row, size),
-        constants,
-        _FORWARD_WARPS,
-    )
+def constants(qmin: int, qmax: int, clamp: Sequence[float] | None) -> tuple[Any, ...]:
+    floor = None if clamp is None or clamp[0] == -math.inf else clamp[0]
+    ceiling = None if clamp is None or clamp[1] == math.inf else clamp[1]
+    return qmin, qmax, floor, ceiling, _BYTES
+
+
+def run(
+    x: Tensor,
+    y: Tensor,
+    bits: Tensor | None,
+    slope: Tensor | None,
+    site: Site,
+    bias: Tensor | None = None,
+    other: Tensor | None = None,
+) -> None:
+    """It first adds ``bias``, along the innermost axis, and ``other``, which lies as ``x`` does."""
+    ranges, pending, row, fixed = site
+    size, channels = x.numel(), 8 if bias is None else bias.numel()
+    args = x, y, bits, slope, ranges, pending, bias, other, row, size, channels
+    launch(_forward, _programs(size), args, fixed, _FORWARD_WARPS)
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -146,7 +182,7 @@ class _FakeQuantize(torch.autograd.Function):
         y = x if in_place else torch.empty_like(x)
         bits = x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
         slope = None if log_scale_delta is None else torch.empty_like(x)
-        _run(x, y, bits, slope, site)
+        run(x, y, bits, slope, site)
         if in_place:
             ctx.mark_dirty(x)
         ctx.save_for_backward(bits, slope)
@@ -184,6 +220,11 @@ def _masked(
     return out
 
 
+def masked(grad: Tensor, bits: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """The gradient where its bit is set, for a forward whose input had these strides."""
+    return (_Masked.apply if torch.is_grad_enabled() else _masked)(grad, bits, strides)
+
+
 class _Masked(torch.autograd.Function):
     """The backward, in a form that can itself be differentiated, as gradient penalties do."""
 
@@ -216,13 +257,11 @@ def fake_quantize(
             x.clone(), ranges, pending, row, qmin, qmax, clamp, True, log_scale_delta, gain
         )
         return x.copy_(y) if in_place else y
-    floor = None if clamp is None or clamp[0] == -math.inf else clamp[0]
-    ceiling = None if clamp is None or clamp[1] == math.inf else clamp[1]
-    site = ranges, pending, row, (qmin, qmax, floor, ceiling, _BYTES)
+    site = ranges, pending, row, constants(qmin, qmax, clamp)
     if (x.requires_grad or log_scale_delta is not None) and torch.is_grad_enabled():
         return _FakeQuantize.apply(x, site, in_place, log_scale_delta, gain)
     y = x if in_place else torch.empty_like(x)
-    _run(x, y, None, None, site)
+    run(x, y, None, None, site)
     if in_place:
         torch.autograd.graph.increment_version(x)
     return y

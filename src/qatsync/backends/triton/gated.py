@@ -1,5 +1,6 @@
 """SiLU with its gate and its product quantized, in one pass each way, keeping only the input."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,17 +11,11 @@ from torch.autograd.function import once_differentiable
 
 from qatsync.backends.triton.launch import launch
 from qatsync.backends.triton.layout import in_order
-from qatsync.backends.triton.rounding import fake_quantize, grid_over, observe
+from qatsync.backends.triton.rounding import as_stored, fake_quantize, grid_over, observe
 
 _BLOCK = 2048
 # The ranges, the pending observations, the gate's and the product's rows, and the grid's ends.
 Sites = tuple[Tensor, Tensor | None, int, int, int, int]
-
-
-@triton.jit
-def _stored(x: tl.tensor, pointer: tl.tensor) -> tl.tensor:
-    """What is left of ``x`` in a tensor, as the reference's intermediate results are."""
-    return x.to(pointer.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["gate_row", "out_row"])
@@ -40,10 +35,10 @@ def _forward(
 ) -> None:
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + element, element < size, other=float("nan")).to(tl.float32)
-    sigmoid = _stored(tl.sigmoid(x), x_ptr)
-    gate, _ = fake_quantize(sigmoid, grid_over(ranges_ptr + 2 * gate_row, QMIN, QMAX), False)
-    product = _stored(x * _stored(gate, x_ptr), x_ptr)
-    y, _ = fake_quantize(product, grid_over(ranges_ptr + 2 * out_row, QMIN, QMAX), False)
+    sigmoid = as_stored(tl.sigmoid(x), x_ptr)
+    gate, _ = fake_quantize(sigmoid, grid_over(ranges_ptr + 2 * gate_row, QMIN, QMAX), QMAX, False)
+    product = as_stored(x * as_stored(gate, x_ptr), x_ptr)
+    y, _ = fake_quantize(product, grid_over(ranges_ptr + 2 * out_row, QMIN, QMAX), QMAX, False)
     tl.store(y_ptr + element, y, element < size)
     if copy_ptr is not None:
         tl.store(copy_ptr + element, x, element < size)
@@ -71,10 +66,12 @@ def _backward(
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + element, element < size, other=0.0).to(tl.float32)
     grad = tl.load(grad_ptr + element, element < size, other=0.0).to(tl.float32)
-    sigmoid = _stored(tl.sigmoid(x), x_ptr)
-    gate, gate_passes = fake_quantize(sigmoid, grid_over(spans_ptr, QMIN, QMAX), False)
-    gate = _stored(gate, x_ptr)
-    _, passes = fake_quantize(_stored(x * gate, x_ptr), grid_over(spans_ptr + 2, QMIN, QMAX), False)
+    sigmoid = as_stored(tl.sigmoid(x), x_ptr)
+    gate, gate_passes = fake_quantize(sigmoid, grid_over(spans_ptr, QMIN, QMAX), QMAX, False)
+    gate = as_stored(gate, x_ptr)
+    _, passes = fake_quantize(
+        as_stored(x * gate, x_ptr), grid_over(spans_ptr + 2, QMIN, QMAX), QMAX, False
+    )
     slope = gate + tl.where(gate_passes, x * sigmoid * (1 - sigmoid), 0.0)
     tl.store(out_ptr + element, tl.where(passes, grad * slope, 0.0), element < size)
 
@@ -86,7 +83,7 @@ def forward(x: Tensor, y: Tensor, copy: Tensor | None, spans: Tensor | None, sit
     )
 
 
-def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: tuple[int, int]) -> Tensor:
+def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: Sequence[int]) -> Tensor:
     (grad, out), size = in_order(grad, x.stride()), x.numel()
     launch(_backward, -(-size // _BLOCK), (grad, out, x, spans, size), (*grid, _BLOCK))
     return out

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import triton
 from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 _ROCM = torch.version.hip is not None
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -16,6 +17,7 @@ def launch(
     args: tuple[Any, ...],
     constants: tuple[Any, ...],
     warps: int = 4,
+    stages: int = 3,
     device: int | None = None,
 ) -> None:
     """Run ``kernel(*args, *constants)`` on ``device``, which by default is that of ``args[0]``.
@@ -30,15 +32,20 @@ def launch(
         return
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return launch(kernel, programs, args, constants, warps, device)
+            return launch(kernel, programs, args, constants, warps, stages, device)
     traits, values = traits_and_values(args)
-    key = id(kernel), device, constants, warps, *traits
+    key = id(kernel), device, constants, warps, stages, *traits
     if (build := _compiled.get(key)) is None:
-        _compiled[key] = kernel[(programs,)](*args, *constants, num_warps=warps)
+        _compiled[key] = kernel[(programs,)](*args, *constants, num_warps=warps, num_stages=stages)
         return
     # As torch's own compiler launches: without the hooks of Triton's profiler.
     where = driver.active.get_current_stream(device), build.function, build.packed_metadata
     build.run(programs, 1, 1, *where, None, None, None, *values, *constants)
+
+
+def stream_of(x: torch.Tensor) -> int:
+    """The current stream of its device, for a tenth of what torch's object costs."""
+    return driver.active.get_current_stream(x.get_device()) if x.is_cuda else 0
 
 
 def traits_and_values(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
@@ -53,6 +60,8 @@ def traits_and_values(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
             traits.append(kind)
         elif kind is tuple:  # from uniform_integers
             traits.append(len(arg))
+        elif kind is TensorDescriptor:
+            traits.append((arg.base.dtype, *arg.block_shape))
         else:
             # On ROCm, a build for storage under 2 GiB addresses it with 32 bits.
             small = _ROCM and arg.untyped_storage().size() < 2**31

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+WIDEST_ROW = 32768  # that one program holds in registers
+_SMALLEST_TILE = 2048
+_PER_WARP = 1024
+
 
 def result_dtype(weight: Tensor) -> torch.dtype:
     """What autocast would cast a weight to."""
@@ -17,6 +21,11 @@ def is_dense(x: Tensor) -> bool:
     return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
 
 
+def has_dense_rows(weight: Tensor) -> bool:
+    """Whether each output channel fills one stretch of memory, as it does in channels-last too."""
+    return weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+
+
 def dense(x: Tensor) -> Tensor:
     return x if is_dense(x) else x.clone()
 
@@ -29,3 +38,10 @@ def in_order(grad: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     ):
         return grad, out
     return out.copy_(grad), out
+
+
+def row_tiles(rows: int, width: int) -> tuple[int, int, int, int]:
+    """For kernels that hold whole rows: programs, rows in each, the padded width, and warps."""
+    block = max(1 << (width - 1).bit_length(), 8)
+    each = max(_SMALLEST_TILE // block, 1)
+    return -(-rows // each), each, block, min(each * block // _PER_WARP, 16)

@@ -1,0 +1,81 @@
+"""A shortcut for large linear layers in training, which sees the input before its quantizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatsync import _torch_private as private
+from qatsync.backends import dispatch, grids, linear, linear_choice, weights
+from qatsync.backends.opaque import kernels
+from qatsync.backends.triton.layout import result_dtype
+from qatsync.ops.sites import ActivationSite, OpPlan
+from qatsync.runtime.module_call import ModuleCall
+from qatsync.runtime.quantizer import Quantizer, stored_scales
+from qatsync.runtime.weight_cache import cache_of
+
+
+def run(
+    call: ModuleCall, plan: OpPlan, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    """The layer's output, before any quantizer of that. ``None`` leaves it to the usual way."""
+    quantizer, site = call.state.quantizer, plan.weight
+    if type(quantizer) is not Quantizer or site is None or plan.fold is not None:
+        return None
+    if not call.is_training() or cache_of(call.root) is not None:
+        return None
+    if not (grid := linear_choice.grid_for(x, weight, bias, site.format)):
+        return None
+    inputs, ranges = plan.inputs[0] if plan.inputs else None, call.root.qatsync_ranges
+    if inputs and linear_choice.takes_codes(x, weight, ranges, inputs.format, site.format):
+        codes = _once(call, _codes, inputs, x, result_dtype(weight))
+        scales = weights.for_kernels(stored_scales(call, site, weight), weight)
+        return linear.on_codes(*codes, not inputs.format.symmetric, weight, bias, *scales, grid)
+    if not linear_choice.would_keep_a_copy(x, weight):
+        return None
+    x = x if inputs is None else _once(call, _values, inputs, x, weight.dtype)
+    scales = weights.for_kernels(stored_scales(call, site, weight), weight)
+    return linear.on_values(x, weight, bias, *scales, grid)
+
+
+def _once(
+    call: ModuleCall, quantize: Callable[..., Any], site: ActivationSite, x: Tensor, dtype: Any
+) -> Any:
+    """Layers that read one tensor in turn, as attention's three do, share its quantizer's result.
+
+    A compiler does this by itself. A checkpoint must find the same ops when it recomputes.
+    """
+    parent = call.parent
+    if torch.compiler.is_compiling() or parent is None or parent.checkpointed or call.checkpointed:
+        return quantize(call, site, x, dtype)
+    when = private.tensor_version(x), torch.is_grad_enabled(), x.requires_grad
+    where = (
+        kernels("launch").stream_of(x),
+        call.pending() is None,
+        private.top_saved_tensors_hooks(),
+    )
+    key = quantize, site.row, site.format, dtype, when, where
+    if parent.last_input is None or parent.last_input[0] is not x or parent.last_input[1] != key:
+        parent.last_input = x, key, quantize(call, site, x, dtype)
+    return parent.last_input[2]
+
+
+def _values(call: ModuleCall, site: ActivationSite, x: Tensor, dtype: torch.dtype) -> Tensor:
+    assert call.state.quantizer is not None
+    x = call.state.quantizer.activation(call, site, x)
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _codes(call: ModuleCall, site: ActivationSite, x: Tensor, dtype: torch.dtype) -> Any:
+    grid = grids.of_activation(site.format)
+    assert grid is not None
+    if site.format.dynamic_dims:
+        return linear.encoded(x, None, None, 0, grid, dtype)
+    ranges, pending = call.root.qatsync_ranges, call.pending()
+    if not torch.compiler.is_compiling():
+        return linear.encoded(x, ranges, pending, site.row, grid, dtype)
+    codes = linear.encoded(x, ranges, None, site.row, grid, dtype)
+    if pending is not None:
+        dispatch.record(codes[2][:, 2:], pending, site.row, call.compiled)
+    return codes
