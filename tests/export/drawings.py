@@ -3,11 +3,14 @@
 A drawing takes a ``random.Random`` and the function, and gives a module and its input's shape.
 """
 
+import random
+
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.export.helpers import Net
+from qatsync.ops.table import OPS
+from tests.export.helpers import Net, call
 
 
 def _flip(rng):
@@ -179,3 +182,28 @@ DRAWINGS = {
     **dict.fromkeys(["relu", "hardtanh", "leaky_relu", "sigmoid"], unary),
     **dict.fromkeys(["silu", "hardswish", "hardsigmoid"], unary),
 }
+KINDS = sorted({op.kind for op in OPS.values()})
+
+
+def _between_layers(kind, seed):
+    """An op runs on integers only if a layer feeds it and another reads it."""
+    rng = random.Random(f"{kind} {seed}")
+    functions = [func for func, op in OPS.items() if op.kind == kind]
+    op, shape = DRAWINGS[kind](rng, functions[seed % len(functions)])
+    if len(shape) < 3:
+        feeder = nn.Linear(shape[-1], shape[-1])
+    else:
+        feeder = getattr(nn, f"Conv{len(shape) - 2}d")(shape[1], shape[1], 1)
+    x = 2 * torch.randn(shape)
+    return nn.Sequential(feeder, op, nn.Linear(call(op.eval(), x.clone()).shape[-1], 3)), x
+
+
+def side_by_side(kinds, seed):
+    """A model with a drawing of each kind, since an export takes a second however small."""
+    torch.manual_seed(seed)
+    branches, example = zip(*(_between_layers(kind, seed) for kind in kinds), strict=True)
+    model = Net(
+        lambda net, *inputs: [net.ops[kind](x) for kind, x in zip(kinds, inputs, strict=True)],
+        ops=nn.ModuleDict(zip(kinds, branches, strict=True)),
+    )
+    return model, example

@@ -1,6 +1,5 @@
 """Every op of the table, with every option, computes in ONNX Runtime what it did in the model."""
 
-import random
 import warnings
 
 import pytest
@@ -9,11 +8,9 @@ from torch import nn
 
 import qatsync
 from qatsync import Recipe, Weights
-from qatsync.ops.table import OPS
-from tests.export.drawings import DRAWINGS
-from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, call, kernels
+from tests.export.drawings import DRAWINGS, KINDS, side_by_side
+from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, kernels
 
-KINDS = sorted({op.kind for op in OPS.values()})
 SETTINGS = [
     (Recipe(embeddings=Weights()), "onnxruntime"),
     *[("int8", "onnxruntime")] * 3,
@@ -31,27 +28,8 @@ def test_every_kind_has_a_drawing():
     assert not set(KINDS) - DRAWINGS.keys(), "add these to tests/export/drawings.py"
 
 
-def _between_layers(kind, seed):
-    """An op runs on integers only if a layer feeds it and another reads it."""
-    rng = random.Random(f"{kind} {seed}")
-    functions = [func for func, op in OPS.items() if op.kind == kind]
-    op, shape = DRAWINGS[kind](rng, functions[seed % len(functions)])
-    if len(shape) < 3:
-        feeder = nn.Linear(shape[-1], shape[-1])
-    else:
-        feeder = getattr(nn, f"Conv{len(shape) - 2}d")(shape[1], shape[1], 1)
-    x = 2 * torch.randn(shape)
-    return nn.Sequential(feeder, op, nn.Linear(call(op.eval(), x.clone()).shape[-1], 3)), x
-
-
 def check(kinds, seed, path):
-    """One file holds a drawing of each kind, since an export takes a second however small."""
-    torch.manual_seed(seed)
-    branches, example = zip(*(_between_layers(kind, seed) for kind in kinds), strict=True)
-    model = Net(
-        lambda net, *inputs: [net.ops[kind](x) for kind, x in zip(kinds, inputs, strict=True)],
-        ops=nn.ModuleDict(zip(kinds, branches, strict=True)),
-    )
+    model, example = side_by_side(kinds, seed)
     recipe, target = SETTINGS[seed % len(SETTINGS)]
     with warnings.catch_warnings(record=True, action="always") as caught:
         calibrated(model, example, recipe, target=target)

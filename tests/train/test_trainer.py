@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import qatsync
 from qatsync import cli
 from tests.train.helpers import (
     CLASSES,
@@ -84,6 +85,21 @@ def test_test_only_scores_float_weights_and_their_calibration(finished, data, tm
     rows = [line.split()[0] for line in capsys.readouterr().out.splitlines()[-2:]]
     assert rows == ["float", "calibrated"]
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_run_for_executorch(finished, data, tmp_path, capsys):
+    flags = f"--weights {finished}/float.pth --epochs 1 --lr 0.01 --target executorch"
+    argv = arguments(data, tmp_path, flags)
+    assert cli.main([each for each in argv if each != "--no-export"]) == 0
+    scores = results(tmp_path)
+    assert scores["exported"]["top1"] == scores["qat"]["top1"] > 90
+    assert min(scores[row]["latency_ms"] for row in ("float", "exported")) > 0
+    assert "exported, ExecuTorch" in capsys.readouterr().out
+    assert cli.main(["export", f"{tmp_path}/checkpoint.pth"]) == 0
+    images = torch.randn(3, 3, 8, 8)
+    files = [qatsync.load(tmp_path / name) for name in ("model.pte", "checkpoint.pte")]
+    assert torch.equal(*(file(images) for file in files))
 
 
 @pytest.mark.parametrize("target", ["onnxruntime-vnni", "tensorrt"])

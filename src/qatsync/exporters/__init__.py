@@ -18,8 +18,10 @@ from qatsync.exporters import sharded
 from qatsync.exporters.held_state import held_state_kept
 from qatsync.runtime.changes import check_layers
 from qatsync.runtime.state import is_root, roots
+from qatsync.targets import get_target
 
 if TYPE_CHECKING:
+    from qatsync.exporters.executorch.runtime import Program
     from qatsync.exporters.onnx.runtime import Exported
 
 DynamicAxes = Mapping[str, Sequence[int] | Mapping[int, str]]
@@ -28,6 +30,7 @@ DynamicAxes = Mapping[str, Sequence[int] | Mapping[int, str]]
 # The module has ``write(model, example, path, **options)``, which returns warnings.
 _EXPORTERS = {
     "onnx": ("onnx.writer", ".onnx", ("onnx", "onnx_ir", "onnxruntime", "onnxscript"), "export"),
+    "executorch": ("executorch.writer", ".pte", ("executorch.exir",), "executorch"),
     "compressed_tensors": ("compressed_tensors", "", ("safetensors", "transformers"), "language"),
     "gguf": ("gguf.writer", ".gguf", ("gguf",), "language"),
 }
@@ -45,8 +48,9 @@ def export(
 ) -> Path:
     """Write ``model``, as it computes in eval mode, in the format of its target.
 
-    That is a compressed-tensors folder for ``"vllm"``, GGUF for ``"llama.cpp"``, and otherwise ONNX
-    with Q/DQ nodes, which is run on the example, with a warning if it disagrees with the model.
+    That is a compressed-tensors folder for ``"vllm"``, GGUF for ``"llama.cpp"``, a .pte file for
+    ``"executorch"``, and otherwise ONNX with Q/DQ nodes. The last two are run on the example, with
+    a warning if they disagree with the model.
     The model is not changed, and neither is ``path`` if this raises. Inside
     ``qatsync.disabled(model)`` this writes the float model. If the model is sharded, all workers
     must call this, and the first one writes.
@@ -58,7 +62,8 @@ def export(
         output_names: One for each tensor in the output. By default, its keys or ``output``.
         dynamic_axes: The axes that may vary, by input name: ``{"x": [0]}`` or
             ``{"x": {0: "batch"}}``. By default, all that the model allows, except that an
-            image (a float tensor with four axes or more) varies only in its first.
+            image (a float tensor with four axes or more) varies only in its first. In a .pte file
+            none varies by default, and the example's size is the largest.
         tokenizer: For ``"vllm"`` and ``"llama.cpp"``, which take none of the three above.
     """
     if not isinstance(path, str | os.PathLike):
@@ -85,6 +90,10 @@ def export(
     return Path(path)
 
 
+def suffix_of(target: str) -> str:
+    return _EXPORTERS[get_target(target).exporter][1]
+
+
 def _writer(model: nn.Module, path: Path, **options: Any) -> Callable[..., Sequence[str]]:
     """The exporter of the model's target, with those of the options that it takes."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
@@ -109,16 +118,33 @@ def _writer(model: nn.Module, path: Path, **options: Any) -> Callable[..., Seque
     return functools.partial(write, **{k: value for k, value in options.items() if k in taken})
 
 
-def load(path: str | os.PathLike[str], *, providers: Sequence[Any] | None = None) -> "Exported":
-    """An exported file on ONNX Runtime, called as the model was: tensors in, tensors out.
+def load(
+    path: str | os.PathLike[str], *, providers: Sequence[Any] | None = None
+) -> "Exported | Program":
+    """An ONNX or .pte file on its runtime, called as the model was: tensors in, tensors out.
 
     Args:
         providers: ONNX Runtime's execution providers. By default, the CPU.
     """
+    if _is_pte(Path(path)):
+        if providers is not None:
+            raise TypeError("providers are ONNX Runtime's, and this file is for ExecuTorch")
+        require("executorch.exir", "executorch")
+        from qatsync.exporters.executorch.runtime import Program
+
+        return Program(Path(path))
     _require_onnx("onnx", "onnxruntime")
     from qatsync.exporters.onnx.runtime import Exported
 
     return Exported(Path(path), providers)
+
+
+def _is_pte(path: Path) -> bool:
+    """By its name, or else by the mark that follows a flatbuffer's first offset."""
+    if path.suffix in (".onnx", ".pte") or not path.is_file():
+        return path.suffix == ".pte"
+    with path.open("rb") as file:
+        return file.read(6)[4:] == b"ET"
 
 
 def _require_onnx(*modules: str) -> None:

@@ -1,10 +1,14 @@
-"""Timing exported files on their runtime."""
+"""Timing exported files on their runtime.
+
+Each runtime has a ``measure(paths, example, threads, seconds)``, which returns the milliseconds of
+each file, and the kernels of each.
+"""
 
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 _FEWEST_RUNS, _MOST_RUNS = 5, 200
 
@@ -16,14 +20,6 @@ class Kernel(NamedTuple):
     milliseconds: float
     layer: str | None = None  # the name of the op whose products it computes, as summary has it
     on_integers: bool = False
-
-
-class Timed(Protocol):
-    """A file that is loaded with one input. Each runtime has ``Timed(path, example, threads)``."""
-
-    def run(self) -> object: ...
-
-    def kernels(self) -> list[Kernel]: ...
 
 
 def take_turns(runs: Sequence[Callable[[], object]], threads: int, seconds: float) -> list[float]:

@@ -11,16 +11,17 @@ from typing import Any
 from torch import nn
 
 from qatsync.exporters import export
-from qatsync.exporters.timing import Kernel, Timed, take_turns
+from qatsync.exporters.timing import Kernel
 from qatsync.runtime.state import roots
 from qatsync.training.controls import disabled
 
 PRINTED_ROWS = 15
 _PRINTED_OPS = 6
-# For each target: the module of ``exporters`` that has its ``Timed``, and the suffix of its files.
+# For each target: the module of ``exporters`` that has its ``measure``, and its files' suffix.
 _RUNTIMES = {
     "onnxruntime": ("onnx.timing", ".onnx"),
     "onnxruntime-vnni": ("onnx.timing", ".onnx"),
+    "executorch": ("executorch.timing", ".pte"),
 }
 
 
@@ -120,10 +121,8 @@ def benchmark(
         with disabled(model), warnings.catch_warnings(action="ignore"):  # they would be the same
             export(model, example, paths[0], **options)
         sizes = [sum(file.stat().st_size for file in path.parent.iterdir()) for path in paths]
-        timed = importlib.import_module(f"qatsync.exporters.{module}").Timed
-        times, kernels = _measure(
-            [timed(path, example, threads) for path in paths], threads, seconds
-        )
+        measure = importlib.import_module(f"qatsync.exporters.{module}").measure
+        times, kernels = measure(paths, example, threads, seconds)
     rows, rest = _rows(*kernels)
     return Benchmark(target, threads, times[0], times[1], sizes[0], sizes[1], rows, rest)
 
@@ -139,13 +138,6 @@ def _target_of(model: nn.Module) -> str:
                 "Export it, and time the file with that runtime's own tool."
             )
     return target
-
-
-def _measure(
-    files: list[Timed], threads: int, seconds: float
-) -> tuple[list[float], list[list[Kernel]]]:
-    times = take_turns([file.run for file in files], threads, seconds)
-    return times, [file.kernels() for file in files]
 
 
 def _rows(

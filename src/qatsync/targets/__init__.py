@@ -1,9 +1,9 @@
 """The runtimes that a model can be trained for, one file each."""
 
-from qatsync.targets import llama_cpp, onnxruntime, tensorrt, vllm
+from qatsync.targets import executorch, llama_cpp, onnxruntime, tensorrt, vllm
 from qatsync.targets.base import Target
 
-_MODULES = onnxruntime, tensorrt, vllm, llama_cpp
+_MODULES = onnxruntime, tensorrt, executorch, vllm, llama_cpp
 
 TARGETS: dict[str, Target] = {
     target.name: target for module in _MODULES for target in module.TARGETS

@@ -39,7 +39,14 @@ class Target:
         self, graph: Graph, recipe: Recipe, asked: Mapping[Key, Recipe | None]
     ) -> dict[Key, Recipe | str | None]:
         """The recipe of each op, or the reason why it stays in float. It may refuse, too."""
+        for each in (recipe, recipe.first_and_last, *recipe.overrides.values()):
+            if each is not None and (problem := self.cannot_run(each)):
+                raise ValueError(f"the target {self.name!r} {problem}")
         return dict(asked)
+
+    def cannot_run(self, recipe: Recipe) -> str:
+        """What is wrong with these formats, or "" if the runtime has them."""
+        return ""
 
     def activation_format(self, spec: Activations, sample_dims: int) -> ActivationFormat:
         """``sample_dims`` is how many last axes one token or sample has."""

@@ -65,20 +65,13 @@ class LanguageTarget(Target, ABC):
     def settle(
         self, graph: Graph, recipe: Recipe, asked: Mapping[Key, Recipe | None]
     ) -> dict[Key, Recipe | str | None]:
-        for each in (recipe, recipe.first_and_last, *recipe.overrides.values()):
-            if each is not None and (problem := self.cannot_run(each)):
-                raise ValueError(f"the target {self.name!r} {problem}")
-        settled: dict[Key, Recipe | str | None] = dict(asked)
+        settled = super().settle(graph, recipe, asked)
         for key, own in asked.items():
             node = graph.nodes[key]
             if own is not None and node.weight_shape and isinstance(node.op, WeightedOp):
                 name = module_of(key.path)
                 settled[key] = _why_float(node, name) or self.layer_recipe(name, node, own, recipe)
         return settled
-
-    @abstractmethod
-    def cannot_run(self, recipe: Recipe) -> str:
-        """What is wrong with these formats, or "" if the runtime has them."""
 
     @abstractmethod
     def layer_recipe(self, name: str, node: Node, own: Recipe, whole: Recipe) -> Recipe | str:

@@ -125,7 +125,7 @@ def _data(add: Callable[..., None]) -> None:
 
 def _quantization(add: Callable[..., None]) -> None:
     add("--recipe", str, f"{', '.join(RECIPES)}, or a JSON file", metavar="NAME|FILE")
-    add("--target", str, "onnxruntime, onnxruntime-vnni or tensorrt", metavar="NAME")
+    add("--target", str, "onnxruntime, onnxruntime-vnni, tensorrt or executorch", metavar="NAME")
     add("--calibration", METHODS, "(default: mse for activations under 8 bits, else minmax)")
     add("--num-calibration-batches", size, "training batches to calibrate on")
     add("--num-observer-update-epochs", count, "epochs before ranges freeze")
@@ -178,7 +178,7 @@ def _hardware(add: Callable[..., None]) -> None:
 
 
 def _output(add: Callable[..., None]) -> None:
-    add("--output-dir", str, "for checkpoints, metrics and model.onnx", metavar="DIR")
+    add("--output-dir", str, "for checkpoints, metrics and the exported model", metavar="DIR")
     add("--resume", str, "a checkpoint; auto takes --output-dir's if it has one", metavar="FILE")
     add("--checkpoint-every", count, "steps between saves within an epoch; 0 for none")
     add("--print-freq", size, "steps between log lines")

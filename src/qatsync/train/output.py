@@ -19,7 +19,7 @@ from qatsync.train.world import World
 
 FLOAT = "float.pth"
 POST_TRAINING = "quantized_post_train_model.pth"
-EXPORTED = ("model.onnx", "model.onnx.data", "model.json")
+EXPORTED = ("model.onnx", "model.onnx.data", "model.pte", "model.json")
 _METRICS = ("metrics.jsonl", "tensorboard")
 _OF_QAT = re.compile(r"(best|model_\d+)\.pth")
 

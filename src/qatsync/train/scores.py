@@ -17,7 +17,7 @@ ROWS = {
     "calibrated": "calibrated only",
     "qat": "QAT",
     "reestimated": "re-estimated",
-    "exported": "exported, ONNX Runtime",
+    "exported": "exported, {runtime}",
 }
 _COLUMNS = (
     ("top1", "top-1 %", ".2f"),
@@ -50,13 +50,15 @@ def evaluate(model: Callable[..., Any], batches: Iterable[Batch], world: World) 
     }
 
 
-def table(scores: dict[str, Score]) -> list[str]:
+def table(scores: dict[str, Score], runtime: str = "ONNX Runtime") -> list[str]:
     columns = [c for c in _COLUMNS if any(c[0] in score for score in scores.values())]
     lines = [f"{'model':<22}" + "".join(f"{title:>10}" for _, title, _ in columns)]
     for row, title in ROWS.items():
         if score := scores.get(row):
             cells = [format(score[key], spec) if key in score else "-" for key, _, spec in columns]
-            lines.append(f"{title:<22}" + "".join(f"{cell:>10}" for cell in cells))
+            lines.append(
+                f"{title.format(runtime=runtime):<22}" + "".join(f"{cell:>10}" for cell in cells)
+            )
     if any("latency_ms" in score for score in scores.values()):
-        lines.append("CPU ms: median for one image on one thread of ONNX Runtime")
+        lines.append(f"CPU ms: median for one image on one thread of {runtime}")
     return lines

@@ -1,4 +1,4 @@
-"""The exported file: writing it, and measuring it on ONNX Runtime."""
+"""The exported file: writing it, and measuring it on its runtime."""
 
 import dataclasses
 import functools
@@ -6,7 +6,9 @@ import json
 import logging
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import torch
@@ -16,6 +18,7 @@ from torch.optim.swa_utils import update_bn
 import qatsync
 from qatsync._files import write_atomically
 from qatsync._random_state import random_state_kept
+from qatsync.exporters import suffix_of
 from qatsync.exporters.onnx import runtime
 from qatsync.exporters.timing import take_turns
 from qatsync.train.classifier import Classifier, logits, noise
@@ -23,10 +26,16 @@ from qatsync.train.classifier import Classifier, logits, noise
 _TIMING_SECONDS = 1.0
 
 
+def _is_pte(path: Path) -> bool:
+    return path.suffix == ".pte"
+
+
 def export(classifier: Classifier, path: Path) -> None:
     """Write the model, and beside it what a program needs in order to call it."""
+    # A .pte file has one shape, and an app has one image at a time.
+    example = classifier.example()[: 1 if _is_pte(path) else None]
     try:
-        qatsync.export(classifier.model, classifier.example(), path)
+        qatsync.export(classifier.model, example, path)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"{classifier.description.model} cannot be exported: {error}") from error
     description = classifier.description
@@ -51,18 +60,22 @@ def rehearse(classifier: Classifier) -> None:
         with qatsync.calibrate(model):
             model(images)
         try:
-            export(copy, Path(scratch, "model.onnx"))
+            export(copy, Path(scratch, f"model{suffix_of(description.target)}"))
         except ValueError as error:
             raise ValueError(f"{error} (--no-export trains all the same)") from error
 
 
 def export_float(classifier: Classifier, path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    image = classifier.example()[:1].cpu()
+    model, image = classifier.float_copy(), classifier.example()[:1].cpu()
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            classifier.float_copy(), (image,), path, dynamo=True, external_data=False, verbose=False
-        )
+        if _is_pte(path):
+            with qatsync.disabled(classifier.model):
+                qatsync.export(classifier.model, image, path)
+        else:
+            torch.onnx.export(
+                model, (image,), path, dynamo=True, external_data=False, verbose=False
+            )
 
 
 def megabytes(path: Path) -> float:
@@ -82,7 +95,16 @@ class Session:
         return torch.from_numpy(logits(outputs))
 
 
+def runner(path: Path, threads: int) -> Callable[[Tensor], Any]:
+    """ExecuTorch chooses its number of threads itself."""
+    return qatsync.load(path) if _is_pte(path) else Session(path, threads)
+
+
 def latencies(paths: list[Path], image: Tensor) -> list[float]:
     """Median milliseconds on one thread."""
+    if _is_pte(paths[0]):
+        from qatsync.exporters.executorch.timing import measure
+
+        return measure(paths, image, threads=1, seconds=_TIMING_SECONDS)[0]
     runs = [functools.partial(Session(path, threads=1), image.cpu()) for path in paths]
     return take_turns(runs, threads=1, seconds=_TIMING_SECONDS)

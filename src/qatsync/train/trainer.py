@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 import qatsync
+from qatsync.exporters import suffix_of
 from qatsync.train import checkpoint, classifier, output
 from qatsync.train.epoch import seed_of, train_epoch
 from qatsync.train.job import Job
@@ -230,7 +231,7 @@ def _finish(job: Job) -> None:
     for row in filter(scores.get, scores):
         values = {**scores[row], "skipped": len(skipped)}
         job.log.record("result", job.progress.step, values, model=row)
-    job.log.say("", *table(scores))
+    job.log.say("", *table(scores, _runtime(job)))
     if skipped:
         job.log.say(f"Unreadable images skipped: {len(skipped)}")
     gap = scores[final]["top1"] - scores.get("exported", scores[final])["top1"]
@@ -239,7 +240,15 @@ def _finish(job: Job) -> None:
     if job.classifier.description.target != "tensorrt":  # which the CPU only emulates
         _warn_if_slower(job)
     if settings.output and settings.export:
-        job.log.say(f"The model is {settings.output / 'model.onnx'}")
+        job.log.say(f"The model is {settings.output / _file_name(job)}")
+
+
+def _runtime(job: Job) -> str:
+    return "ExecuTorch" if _file_name(job).endswith(".pte") else "ONNX Runtime"
+
+
+def _file_name(job: Job, stem: str = "model") -> str:
+    return stem + suffix_of(job.classifier.description.target)
 
 
 def _warn_if_slower(job: Job) -> None:
@@ -258,20 +267,20 @@ def _ship(job: Job) -> None:
     job.log.say("Exporting")
     with tempfile.TemporaryDirectory(prefix="qatsync-") as name:
         scratch = Path(name)
-        path = (job.settings.output or scratch) / "model.onnx"
+        path = (job.settings.output or scratch) / _file_name(job)
 
         def export() -> bytes:
             shipping.export(job.classifier, path)
             return path.read_bytes()
 
         # Other machines may not see worker 0's disk.
-        local = scratch / "received.onnx"
+        local = scratch / _file_name(job, "received")
         local.write_bytes(job.world.on_main(export))
-        score = job.evaluate(shipping.Session(local, job.world.cores), "ONNX Runtime")
+        score = job.evaluate(shipping.runner(local, job.world.cores), _runtime(job))
         job.progress.scores["exported"] = score
 
         def compare() -> None:
-            files = {"float": scratch / "float.onnx", "exported": path}
+            files = {"float": scratch / _file_name(job, "float"), "exported": path}
             try:
                 shipping.export_float(job.classifier, files["float"])
             except RuntimeError as error:  # It only serves the comparison.

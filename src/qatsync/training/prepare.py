@@ -56,8 +56,8 @@ def prepare(
     Args:
         example: A tuple of arguments, a dict of keyword arguments, or else the one argument.
         recipe: A ``Recipe``, or the name of one.
-        target: The runtime: ``"onnxruntime"``, ``"onnxruntime-vnni"`` or ``"tensorrt"``; for a
-            Hugging Face language model also ``"vllm"`` or ``"llama.cpp"``.
+        target: The runtime: ``"onnxruntime"``, ``"onnxruntime-vnni"``, ``"tensorrt"`` or
+            ``"executorch"``; for a Hugging Face language model also ``"vllm"`` or ``"llama.cpp"``.
         more_examples: Inputs that take other branches of the model.
         process_group: The workers that train this model, all of which must call this. By default
             all processes, once ``torch.distributed`` is initialised.

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,20 @@ import onnxruntime
 
 from qatsync._examples import as_call
 from qatsync.exporters.onnx import editing, runtime
-from qatsync.exporters.timing import Kernel
+from qatsync.exporters.timing import Kernel, take_turns
 
 _PROFILED_RUNS = 7
 _PRODUCTS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
 _ON_INTEGERS = re.compile("^Q|Integer|Quantize")
 _LAYER_NAME = re.compile(r"([^/]*:[a-z_]+?(#\d+)?)(_\d+)?")  # the last part makes it unique
+
+
+def measure(
+    paths: Sequence[Path], example: Any, threads: int, seconds: float
+) -> tuple[list[float], list[list[Kernel]]]:
+    files = [Timed(path, example, threads) for path in paths]
+    times = take_turns([file.run for file in files], threads, seconds)
+    return times, [file.kernels() for file in files]
 
 
 class Timed:

@@ -1,0 +1,47 @@
+"""Any op and any small network computes in ExecuTorch what it did in the model."""
+
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import qatsync
+from qatsync import Recipe, Weights
+from tests import models
+from tests.executorch.helpers import assert_same_codes, calibrated
+from tests.export.drawings import KINDS, side_by_side
+from tests.export.helpers import with_live_statistics
+from tests.export.networks import random_layers
+
+RECIPES = ["int8", "w4a8", "int8", Recipe(Weights(per="tensor"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_drawn_options(seed, path):
+    model, example = side_by_side([kind for kind in KINDS if _has_a_kernel(kind, seed)], seed)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        calibrated(model, example, RECIPES[seed % len(RECIPES)])
+        qatsync.export(model, example, path)
+    assert not [str(each.message) for each in caught if "disagrees" in str(each.message)]
+    assert_same_codes(qatsync.load(path), model, tuple(2 * torch.randn_like(x) for x in example))
+
+
+def _has_a_kernel(kind, seed):
+    """ExecuTorch has no 3-D convolution at all."""
+    model, _ = side_by_side([kind], seed)
+    return not any(isinstance(each, nn.Conv3d | nn.ConvTranspose3d) for each in model.modules())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_random_networks(seed, ship):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    model = nn.Sequential(*random_layers(rng), nn.Conv2d(8, 8, 1))
+    x = torch.randn(4, 3, 8, 8)
+    calibrated(with_live_statistics(model, x), x, rng.choice(RECIPES))
+    models.step(model.train(), x, lr=1e-3)
+    assert_same_codes(ship(model.eval(), x[:2]), model, 1.5 * torch.randn(3, 3, 8, 8), share=0.8)
