@@ -60,14 +60,13 @@ def test_weight_formats(layer, activations, ship, path):
     assert_lockstep(path, model, x, 2e-3 if activations else 1e-5)
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
 @pytest.mark.parametrize("layer", ["tokens", "conv"])
-def test_static_activation_formats(layer, target, ship, path):
+def test_static_activation_formats(layer, ship, path):
     build, shape = _LAYERS[layer]
     formats = itertools.product((4, 8), (4, 8, 16))
     recipes = [Recipe(Weights(w), Activations(a, learned=w == 4)) for w, a in formats]
     x = torch.randn(shape)
-    model = _side_by_side(recipes, build, x, target=target)
+    model = _side_by_side(recipes, build, x)
     ship(model, x, dynamic_axes={})
     assert_lockstep(path, model, 2 * x)
 

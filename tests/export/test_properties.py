@@ -79,6 +79,7 @@ def test_random_networks(seed, ship, path):
     x = torch.randn(4, 3, 8, 8)
     recipe = rng.choice(["int8", "int8", "int8", "w4a8", "w4a4", "int4-weight-only"])
     target = rng.choice(["onnxruntime", *ONNX_TARGETS])
+    recipe = "int8" if target == "tensorrt" else recipe  # it has no 4-bit convolution
     calibrated(with_live_statistics(model, x), x, recipe, target=target)
     models.step(model.train(), x, lr=1e-3)
     ship(model.eval(), x[:2])

@@ -45,6 +45,7 @@ def export(
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes | None = None,
     tokenizer: Any = None,
+    float16: bool = False,
 ) -> Path:
     """Write ``model``, as it computes in eval mode, in the format of its target.
 
@@ -65,6 +66,8 @@ def export(
             image (a float tensor with four axes or more) varies only in its first. In a .pte file
             none varies by default, and the example's size is the largest.
         tokenizer: For ``"vllm"`` and ``"llama.cpp"``, which take none of the three above.
+        float16: For ``"tensorrt"``: what is not quantized computes in float16, where the example
+            shows that to be safe. Inputs and outputs stay in float32.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
@@ -77,6 +80,7 @@ def export(
         output_names=output_names,
         dynamic_axes=dynamic_axes,
         tokenizer=tokenizer,
+        float16=float16 or None,
     )
     for root in roots(model):
         check_layers(root)

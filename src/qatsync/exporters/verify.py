@@ -15,7 +15,7 @@ from qatsync.ops.sites import ActivationSite
 from qatsync.runtime.quantizer import Context, Quantizer
 from qatsync.runtime.state import computing_with, roots
 
-_FLOAT_NOISE = 1e-3
+FLOAT_NOISE = 1e-3
 _MARGIN = 3
 _MOST_JITTERS = 8
 BUILT_IN = (
@@ -28,6 +28,7 @@ class File(Protocol):
     """An exported file on its runtime."""
 
     output_names: list[str]
+    noise: float  # the relative error of an output that its float arithmetic explains
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]: ...
 
@@ -50,7 +51,7 @@ def compare(
     except (RuntimeError, TypeError, ValueError) as error:
         return Fault(f"does not run: {error}", silent=False)
     errors = [_distance(a, e) for a, e in zip(actual, expected, strict=True)]
-    unexplained = {place for place, error in enumerate(errors) if error > _FLOAT_NOISE}
+    unexplained = {place for place, error in enumerate(errors) if error > file.noise}
     for seed in range(_MOST_JITTERS):
         if not unexplained:
             break
@@ -86,7 +87,7 @@ def compare_on_other_values(file: File, call: Call) -> Fault | None:
 
 
 def is_close(actual: Tensor, expected: Tensor) -> bool:
-    return _distance(actual, expected) <= _FLOAT_NOISE
+    return _distance(actual, expected) <= FLOAT_NOISE
 
 
 def _is_void(outputs: Sequence[Tensor]) -> bool:

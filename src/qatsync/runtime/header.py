@@ -51,6 +51,8 @@ def _label(recipe: Recipe | None) -> str:
         parts.append(f"a{_number(activations)}{'-dynamic' if activations.dynamic else ''}")
     if recipe.embeddings is not None:
         parts.append(f"e{_weights(recipe.embeddings)}")
+    if recipe.placement > 1:  # which may quantize another input with a site of the same name
+        parts.append(f"p{recipe.placement}")
     return " ".join(parts)
 
 

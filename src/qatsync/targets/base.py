@@ -13,6 +13,7 @@ from qatsync.formats.scaled import ActivationFormat, WeightFormat
 from qatsync.formats.specs import Activations, Weights, number_format
 from qatsync.ops.base import Op
 from qatsync.ops.layers import Layer
+from qatsync.ops.sites import OpPlan
 from qatsync.targets.selection import Selection
 
 
@@ -25,6 +26,7 @@ class Target:
     signed_activations: ClassVar[bool] = True
     least_placement: ClassVar[int] = 1  # only a target with older stored state needs the old rules
     always_quantizes_experts: ClassVar[bool] = False  # as if each recipe had experts=True
+    computes_in_float16: ClassVar[bool] = False  # if the file asks for it
     exporter: ClassVar[str] = "onnx"  # the module of ``exporters`` that writes its files
 
     def for_model(self, model: nn.Module) -> Self:
@@ -46,6 +48,10 @@ class Target:
 
     def cannot_run(self, recipe: Recipe) -> str:
         """What is wrong with these formats, or "" if the runtime has them."""
+        return ""
+
+    def cannot_ship(self, ops: Mapping[Key, OpPlan]) -> str:
+        """Why the runtime would refuse the file, or "". The model may train all the same."""
         return ""
 
     def activation_format(self, spec: Activations, sample_dims: int) -> ActivationFormat:

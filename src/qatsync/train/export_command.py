@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     saved = checkpoint.load_calibrated(args.checkpoint)
-    suffix = suffix_of(saved.description.target)
+    suffix = suffix_of(saved["description"]["target"])
     path = args.output or args.checkpoint.with_suffix(suffix)
     if path.suffix != suffix:
         raise ValueError(f"the output's name must end in {suffix}, got {path}")

@@ -82,6 +82,8 @@ def prepare(
             check_overrides(chosen, (name for name, _ in root.named_modules()))
             plan = capture_and_plan(root, [example, *more_examples], chosen, runtime, workers)
             ddp.check_wrappers(model, plan)
+        if problem := runtime.cannot_ship(plan.ops):
+            warnings.warn(f"qatsync: export will refuse this model. {problem}", stacklevel=2)
         with torch.inference_mode(False):
             _apply(cast(Root, root), plan, workers)
     with torch.inference_mode(False):

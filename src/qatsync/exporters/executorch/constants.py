@@ -48,7 +48,7 @@ class Constants:
         return self._marks.items[editing.argument(node, -1)]
 
     def _compute(self, node: Node) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args: Any = map_arg(node.args, self.values.__getitem__)
         if node.target == ACTIVATION:
             return _rounded(args[0], self._mark(node))
         if node.target in (WEIGHT, FOLDED):
@@ -64,10 +64,10 @@ class Constants:
             self.weights[node] = self.weights[source]
         if source in self.weights and node.target == torch.ops.aten.unsqueeze.default:
             codes, bits = self.weights[source]
-            wider = (np.expand_dims(each, args[1]) for each in (codes.codes, codes.scale))
-            self.weights[node] = Weight(Codes(*wider), bits)
+            wider, scale = (np.expand_dims(each, args[1]) for each in (codes.codes, codes.scale))
+            self.weights[node] = Weight(Codes(wider, scale), bits)
         assert callable(node.target)
-        return node.target(*args, **kwargs)
+        return node.target(*args, **map_arg(node.kwargs, self.values.__getitem__))
 
     def store(self) -> None:
         """Put the values that the rest of the graph reads in the place of these nodes."""

@@ -1,6 +1,6 @@
 """Giving each layer its weight as codes, if XNNPACK has an integer kernel for it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ class _Form(NamedTuple):
     is_product: bool = False  # its weight is that of a linear layer, transposed
 
 
-_FORMS = {
+_FORMS: dict[Any, _Form] = {
     aten.addmm.default: _Form(1, 2, 0, is_product=True),
     aten.convolution.default: _Form(),
     aten.linear.default: _Form(),

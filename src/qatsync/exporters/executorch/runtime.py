@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qatsync.exporters import trees
 from qatsync.exporters.interface import Interface, as_input
+from qatsync.exporters.verify import FLOAT_NOISE
 
 with warnings.catch_warnings(action="ignore"):  # it says that it is experimental
     from executorch.runtime import Runtime
@@ -52,6 +53,8 @@ class Metadata:
 
 class Program:
     """Takes the model's arguments and returns its outputs. ``method`` is ExecuTorch's own."""
+
+    noise = FLOAT_NOISE
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():

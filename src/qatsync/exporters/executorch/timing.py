@@ -34,7 +34,7 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="qatsync-") as scratch:
         job, result = Path(scratch, "job.pt"), Path(scratch, "result.json")
         torch.save([list(map(str, paths)), inputs, threads, seconds], job)
-        command = [sys.executable, "-m", __name__, job, result]
+        command = [sys.executable, "-m", __name__, str(job), str(result)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"timing on ExecuTorch failed: {done.stderr[-1000:]}")

@@ -112,7 +112,7 @@ def _constants(program: ExportedProgram) -> dict[Node, Tensor]:
 
 def _layer_names(model: nn.Module) -> dict[int, str]:
     """By the address of a parameter."""
-    found = {}
+    found: dict[int, str] = {}
     for root in roots(model):
         sites = root._qatsync.plan.weights
         layers = {p: site.name for site in sites for each in site.sources for p in each.parameters}

@@ -61,9 +61,8 @@ def _check_dynamic(axes: Collection[Axis], traced: Trace, names: list[str]) -> N
 def _lower(traced: Trace) -> dict[str, str]:
     """Replace the markers, in place. Returns why some layers stay in float."""
     module = traced.module
-    for branch in module.modules():
-        is_branch = branch is not module and isinstance(branch, GraphModule)
-        if is_branch and editing.calls(branch, ACTIVATION, FOLDED, WEIGHT):
+    for branch in (each for each in module.modules() if isinstance(each, GraphModule)):
+        if branch is not module and editing.calls(branch, ACTIVATION, FOLDED, WEIGHT):
             raise ValueError(
                 "a .pte file cannot have quantized layers inside torch.cond. Run both branches "
                 "and choose with torch.where, or keep them in float with Recipe(overrides=...)."

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qatsync.exporters import caches, trees
 from qatsync.exporters.interface import METADATA_KEY, Interface, as_input
+from qatsync.exporters.verify import FLOAT_NOISE
 
 _DTYPES = {"float": "float32", "double": "float64"}  # the others have torch's names
 _TENSORRT = frozenset({"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"})
@@ -20,6 +21,8 @@ _TENSORRT = frozenset({"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvi
 
 class Exported:
     """Takes the model's arguments and returns its outputs. ``session`` is ONNX Runtime's own."""
+
+    noise = FLOAT_NOISE
 
     def __init__(
         self, path: Path, providers: Sequence[Any] | None = None, threads: int | None = None

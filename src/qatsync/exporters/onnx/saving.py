@@ -20,20 +20,20 @@ def save_draft(model: ir.Model, path: Path) -> None:
     ir.external_data.unload_from_model(
         model, data.parent, data.name, size_threshold_bytes=_SMALLEST_WEIGHT
     )
-    _save_graph(model, path)
+    save_graph(model, path)
 
 
 def save_final(model: ir.Model, path: Path) -> None:
     """Save the drafted model again, in one file if it fits."""
     tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
     if sum(tensor.nbytes for tensor in tensors if tensor is not None) > LARGEST_FILE:
-        _save_graph(model, path)
+        save_graph(model, path)
     else:
         _save_with_weights(ir.to_proto(model), path)
         data_of(path).unlink(missing_ok=True)
 
 
-def _save_graph(model: ir.Model, path: Path) -> None:
+def save_graph(model: ir.Model, path: Path) -> None:
     # The format is given, since ONNX would write text to a path that ends in .json.
     ir.save(model, path, format="protobuf")
 

@@ -210,15 +210,21 @@ class _Weight:
     def _expanded(self, add: Before, weight: Codes) -> ir.Value:
         """For a float kernel such as LSTM. A runtime does this once on loading, unlike a DQ."""
         codes = self._stored(add, weight)
+        if not isinstance(self.mark.target, OnnxRuntime):  # others take integers only through a DQ
+            return self._dequantized(add, codes, weight, _channel_axis(weight))
         scale = add.constant("weight_scale", weight.scale)
         if weight.group_size is not None:
-            axis = int(weight.scale.shape[0] == weight.codes.shape[0])
+            axis = 1 - _channel_axis(weight)
             groups = np.arange(weight.codes.shape[axis]) // weight.group_size
             scale = add.node("Gather", [scale, add.constant("groups", groups)], axis=axis)
         return add.node("Mul", [add.node("Cast", [codes], to=ir.DataType.FLOAT), scale])
 
     def _stored(self, add: Before, weight: Codes) -> ir.Value:
         return self.store.put(add, weight.codes, self.dtype)
+
+
+def _channel_axis(weight: Codes) -> int:
+    return int(weight.scale.shape[0] != weight.codes.shape[0])
 
 
 def _is_all_float8(source: ActivationMark | None, weight: WeightMark) -> bool:

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from qatsync.exporters import sizes, verify
 from qatsync.exporters.call import Call
 from qatsync.exporters.interface import METADATA_KEY
-from qatsync.exporters.onnx import axes, float_layers, lowering, saving, tidy
+from qatsync.exporters.onnx import axes, float_layers, half, lowering, saving, tidy
 from qatsync.exporters.onnx.branches import ControlFlowError
 from qatsync.exporters.onnx.runtime import Exported
 from qatsync.exporters.onnx.trace import Trace, trace
 from qatsync.exporters.portable import borrowed
 from qatsync.exporters.saving import draft_of, release_memory
 from qatsync.exporters.variations import Axis, as_asked, describe
-from qatsync.runtime.state import roots
+from qatsync.runtime.state import Root, roots
 
 _MENDING = (
     "\nThe model runs at that size, so it probably has an `if` on a shape, of which the file has "
@@ -31,22 +31,36 @@ def write(
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
     dynamic_axes: Any,
+    float16: bool | None = None,
 ) -> list[str]:
     """Export, and return what the user should be warned of."""
-    roots(model)
+    for root in roots(model):
+        _check_target(root, bool(float16))
     with draft_of(path) as draft, borrowed(model) as portable:
-        notes = _Writer(Call(portable, example), draft, input_names, output_names).write(
-            dynamic_axes
-        )
+        writer = _Writer(Call(portable, example), draft, input_names, output_names, bool(float16))
+        notes = writer.write(dynamic_axes)
     release_memory()
     return notes
 
 
+def _check_target(root: Root, float16: bool) -> None:
+    plan = root._qatsync.plan
+    if float16 and not plan.target.computes_in_float16:
+        raise ValueError(f"float16 is for a GPU's runtime, and the target is {plan.target.name!r}")
+    if root._qatsync.quantizer is not None and (problem := plan.target.cannot_ship(plan.ops)):
+        raise ValueError(problem)
+
+
 class _Writer:
     def __init__(
-        self, call: Call, path: Path, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+        self,
+        call: Call,
+        path: Path,
+        inputs: Sequence[str] | None,
+        outputs: Sequence[str] | None,
+        float16: bool,
     ) -> None:
-        self.call, self.path = call, path
+        self.call, self.path, self.float16 = call, path, float16
         self._file: Exported | None = None
         self.inputs, self.outputs = call.names(inputs, outputs)
 
@@ -109,7 +123,10 @@ class _Writer:
         interface = self.call.interface(self.inputs, marks.target())
         model.metadata_props[METADATA_KEY] = interface.to_json()
         saving.save_draft(model, self.path)
+        if self.float16:
+            half.convert(model, self.path, self.call.example)
         self._file = Exported(self.path)
+        self._file.noise = half.NOISE if self.float16 else self._file.noise
         return traced, self._file
 
     def _finish(
