@@ -1,11 +1,15 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
 import qatsync
 from qatsync import Recipe, Weights
+from qatsync.runtime.experts import ExpertsFrame
 from tests.language.helpers import IDS, error, logits, prepared, tiny, train
 from tests.language.test_compressed_tensors import exported, loaded
 from tests.language.test_lora import adapted, assert_merging_changes_nothing
@@ -138,6 +142,31 @@ def test_a_kernel_that_hides_its_input_is_reported(monkeypatch):
 def test_lora_on_experts_merges_exactly(kind):
     options = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
     assert_merging_changes_nothing(adapted(tiny(kind, **MIXTURES[kind]), **options))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("parameters", [[], ["gate_up_proj", "down_proj"]])
+def test_backward_rounds_frozen_experts_again(kind, parameters):
+    def run(implementation):
+        plain = tiny(kind, **MIXTURES[kind], experts_implementation=implementation)
+        model = adapted(plain, target_modules=["q_proj"], target_parameters=parameters)
+        made, replacement = [], ExpertsFrame._replacement
+
+        def noted(*args):
+            stack = replacement(*args)
+            made.append(StorageWeakRef(stack.untyped_storage()))
+            return stack
+
+        with mock.patch.object(ExpertsFrame, "_replacement", noted):
+            loss = model.train()(input_ids=IDS, labels=IDS).loss
+        is_kept = [not storage.expired() for storage in made]
+        return is_kept, torch.autograd.grad(
+            loss, [p for p in model.parameters() if p.requires_grad]
+        )
+
+    is_kept, gradients = run("grouped_mm")
+    assert is_kept == [False, False]
+    torch.testing.assert_close(gradients, run("eager")[1], rtol=1e-4, atol=1e-5)
 
 
 def test_a_compiled_mixture_gives_the_same_logits():

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch import nn
 
 import qatsync
 from qatsync import Recipe, Weights
@@ -53,6 +54,14 @@ def test_lora_merges_exactly(recipe, target):
     trained = logits(train(model := adapted(model, None, lora_dropout=0.1)))
     assert error(trained, before) > 0.02
     assert torch.equal(logits(model.merge_and_unload()), trained)
+
+
+def test_a_convolutions_adapter_trains():
+    x = torch.randn(4, 3, 8, 8, device="cuda")
+    plain = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    model = adapted(plain.cuda(), "int8", example=x, target_modules=["0", "3"]).train()
+    model(x).square().sum().backward()
+    assert all(plain[index].lora_B.default.weight.grad.any() for index in (0, 3))
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)

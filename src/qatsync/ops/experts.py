@@ -42,7 +42,8 @@ EXPERTS = Experts("experts")
 class StackProduct(NamedTuple):
     stack: str  # the parameter's name
     transposed: bool  # whether its matrices have a column for each output, and not a row
-    data: int  # which argument is the activation
+    weight: int  # which argument holds its matrices
+    data: int  # and which the activation
     axis: int  # the activation's axis that is summed over, from the end
 
 
@@ -75,7 +76,7 @@ class StackViews:
         for weight, weight_axis, data, axis in _roles(_name(func), args) if self._views else ():
             if (found := self._find(args[weight])) and self._find(args[data]) is None:
                 axis = max(axis, -args[data].dim())
-                return StackProduct(found[0], (weight_axis == -2) != found[1], data, axis)
+                return StackProduct(found[0], (weight_axis == -2) != found[1], weight, data, axis)
         return None
 
 

@@ -1,15 +1,53 @@
 """The frame of a module with experts. Whatever reads a stack gets it rounded, once in each call."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from qatsync import _torch_private as private
+from qatsync.backends import dispatch
+from qatsync.formats.reference import is_transformed
+from qatsync.formats.scaled import StoredScales, WeightFormat
+from qatsync.ops import adapters
+from qatsync.ops.adapters import LowRank
 from qatsync.ops.experts import EXPERTS, StackViews
 from qatsync.ops.sites import OpPlan
 from qatsync.ops.table import OPS
 from qatsync.ops.weight_sources import Stacked
 from qatsync.runtime.adapted import AdaptedFrame
 from qatsync.runtime.changes import note_trained
+from qatsync.runtime.quantizer import stored_scales
+
+
+def _rounded(
+    stacked: Stacked,
+    fmt: WeightFormat,
+    stored: StoredScales | None,
+    weight: Tensor,
+    low_ranks: list[LowRank],
+) -> Tensor:
+    with torch.no_grad():
+        rows = stacked.as_rows(adapters.merged(weight, low_ranks))
+        rows = dispatch.layer_parameters(rows, None, fmt, None, stored)[0]
+        return stacked.as_stack(rows, len(weight))
+
+
+def _made_again(base: Tensor, make: Callable[[], Tensor]) -> AbstractContextManager[Any]:
+    """Of the views of ``base``, autograd keeps only where they lie in what ``make`` returns."""
+    known, dtype = id(base), base.dtype  # the hooks live as long as what they have packed
+
+    def pack(tensor: Tensor) -> Any:
+        is_view = id(private.base_of(tensor)) == known
+        return (tensor.shape, tensor.stride(), tensor.storage_offset()) if is_view else tensor
+
+    def unpack(packed: Any) -> Tensor:
+        return packed if isinstance(packed, Tensor) else make().to(dtype).as_strided(*packed)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 class ExpertsFrame(AdaptedFrame):
@@ -39,7 +77,31 @@ class ExpertsFrame(AdaptedFrame):
         if sites:
             tokens = operands[product.data].movedim(product.axis, -1)
             operands[product.data] = self.quantize(sites[0], tokens).movedim(-1, product.axis)
-        return func(*operands, **kwargs)
+        with self._not_keeping(product.stack, operands[product.weight]):
+            return func(*operands, **kwargs)
+
+    def _not_keeping(self, name: str, view: Tensor) -> AbstractContextManager[Any]:
+        """Backward rounds a frozen or sharded stack again, since keeping it doubles the model.
+
+        A loop over the experts would do that for each of them, so there the stack is kept.
+        """
+        weight, rounded = getattr(self.module, name), self.in_place_of[name]
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or is_transformed():
+            return nullcontext()
+        if weight.requires_grad and not self.state.workers.together:
+            return nullcontext()
+        if private.top_saved_tensors_hooks() is not None or type(view) is not Tensor:
+            return nullcontext()
+        base = private.base_of(rounded)
+        if view.shape.numel() != rounded.numel() or private.base_of(view) is not base:
+            return nullcontext()
+        plan, stacked = self.stacks[name]
+        assert plan.weight is not None
+        stored = stored_scales(self, plan.weight, stacked.as_rows(weight))
+        again = partial(
+            _rounded, stacked, plan.weight.format, stored, weight, self._low_ranks(name)
+        )
+        return _made_again(base, again)
 
     def _replaced(self) -> list[str]:
         return [*self.stacks, *super()._replaced()] if self.adapters else list(self.stacks)

@@ -56,9 +56,10 @@ def run(
     table = scope.train if module.training else scope.eval
     is_eager = not torch.compiler.is_compiling()
     is_simple = is_eager and parent is not None and shadowed is None and len(args) == 1 and not kw
-    if is_simple and (output := gpu_layers.run(outer, module, table, args[0])) is not None:
-        return output
     kind = AdaptedFrame if parent is not None and parent.adapting else Frame
+    is_plain = is_simple and kind is Frame
+    if is_plain and (output := gpu_layers.run(outer, module, table, args[0])) is not None:
+        return output
     if EXPERTS.kind in table.ops and state.quantizer is not None:
         kind = ExpertsFrame
     frame = kind(module, module_plan.name, root, state, table, parent)
