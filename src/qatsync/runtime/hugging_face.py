@@ -19,6 +19,7 @@ from qatsync.interception.forwards import original
 from qatsync.ops import adapters
 from qatsync.ops.base import LayerCall
 from qatsync.ops.layers import LINEAR
+from qatsync.ops.sites import OpPlan
 from qatsync.planning.plan import ModulePlan
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.method import Method
@@ -90,6 +91,9 @@ class _HeadFrame(Frame):
         if plan is not None and plan.weight is not None and weight.numel():
             self.run_only_op(F.linear, (x, weight, None))
         return self.call
+
+    def fused_linear(self, plan: OpPlan, args: list[Any]) -> None:
+        return None
 
     def run_layer(self, call: LayerCall) -> Tensor:
         self.call = call
