@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qatsync.exporters import caches
 from qatsync.exporters.call import Call
-from qatsync.exporters.onnx import editing
+from qatsync.exporters.onnx import detectors, editing
 from qatsync.exporters.variations import Axis, with_size
 
 _MOST_TRIES = 64
@@ -17,6 +17,8 @@ _MOST_TRIES = 64
 
 def by_default(call: Call) -> dict[Axis, str | None]:
     """All but those of an image. Tracing finds out which of them hold features."""
+    if detectors.resizes_in_python(call.model):
+        return {}
     axes: dict[Axis, str | None] = {
         Axis(position, dim): None
         for position, x in enumerate(call.example)

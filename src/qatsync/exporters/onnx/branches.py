@@ -23,8 +23,8 @@ class ControlFlowError(ValueError):
             f"cannot export {line or 'the model'}: {problem}. Export keeps every branch of "
             f"`if tensor:`, up to {MOST_PATHS} paths through the model. Use that, torch.where or "
             "torch.cond, with no .item(), int() or float() in the condition. If the line is in "
-            "post-processing that you cannot change, such as a detector's non-maximum suppression, "
-            "export a module that holds the model and calls only the parts before it."
+            "post-processing that you cannot change, export a module that holds the model and "
+            "calls only the parts before it."
         )
 
 

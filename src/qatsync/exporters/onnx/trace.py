@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from qatsync.exporters import guards, sources, trees
 from qatsync.exporters.call import Call, flat
 from qatsync.exporters.markers import Marks, marking
-from qatsync.exporters.onnx import branches, float_layers, marker_nodes, merging, tidy
+from qatsync.exporters.onnx import branches, detectors, float_layers, marker_nodes, merging, tidy
 from qatsync.exporters.onnx.branches import ControlFlowError, Deciding, Recording
 from qatsync.exporters.onnx.recurrent import Sequences
 from qatsync.exporters.onnx.respelling import Respelling
@@ -61,7 +61,7 @@ class _Tracer:
             opset_version=OPSET,
             optimize=False,
             verbose=False,
-            custom_translation_table=marker_nodes.TRANSLATIONS,
+            custom_translation_table=marker_nodes.TRANSLATIONS | detectors.TRANSLATIONS,
         )
         assert onnx is not None
         onnx.model.opset_imports[marker_nodes.DOMAIN] = 1
@@ -74,7 +74,7 @@ class _Tracer:
     def _program(self, deciding: Deciding) -> torch.export.ExportedProgram:
         model = self.call.model
         shapes = [dict.fromkeys(each, torch.export.Dim.AUTO) for each in self.axes]
-        with self.call.untouched(), marking(model, self.marks):
+        with self.call.untouched(), marking(model, self.marks), detectors.traceable():
             for module in model.modules():
                 if isinstance(module, nn.RNNBase):  # its check would fix the batch size
                     vars(module)["check_forward_args"] = lambda *_: None

@@ -82,7 +82,8 @@ class _Writer:
 
     def write_any_axes(self) -> list[str]:
         """Where dynamic axes are the trouble, a file with fixed sizes is better than none."""
-        wanted = axes.by_default(self.call)
+        if not (wanted := axes.by_default(self.call)):
+            return self.write_axes({})
         inputs = axes.grown(self.call, wanted)
         grown = [axis for axis in wanted if axis.size(inputs) != axis.size(self.call.example)]
         try:
