@@ -37,7 +37,18 @@ def lifting(plan: Plan, lift: Iterable[Quantized] = (), to_float: Iterable[str] 
         for module in sorted(plan.causes[each.name]):
             if (recipe := lifted.get(module, plan.recipes[module])) is not None:
                 lifted[module] = _lifted(_formats(recipe), each, each.name in tables)
-    # An override covers all that is in a module, so what is to stay as it was must be said again.
+    return _as_overrides(plan, lifted)
+
+
+def with_float_activations(plan: Plan, modules: Iterable[str]) -> Overrides:
+    """What to add to a plan's overrides so that these modules round only their weights."""
+    recipes = ((module, plan.recipes[module]) for module in modules)
+    changed = {name: own and replace(_formats(own), activations=None) for name, own in recipes}
+    return _as_overrides(plan, changed)
+
+
+def _as_overrides(plan: Plan, lifted: Overrides) -> Overrides:
+    """An override covers all that is in a module, so what is to stay must be said again."""
     kept = {
         module: recipe and _formats(recipe)
         for module, recipe in plan.recipes.items()

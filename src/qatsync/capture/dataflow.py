@@ -278,6 +278,8 @@ class DataFlow:
         if node.why_float and (op.is_layer or not all(made_of)):
             return
         node.weight_shape = None if node.why_float else tuple(weights[0].shape)
+        if isinstance(op, layers.Conv):
+            node.input_shape = tuple(args[0].shape)
         for weight, names in zip(weights, made_of, strict=True):
             assert names is not None
             source = self._derivations.source(weight, names, module_of(key.path), op_name(key))

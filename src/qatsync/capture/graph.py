@@ -70,6 +70,7 @@ class Node:
     weights: list[WeightSource] = field(default_factory=list)
     why_float: str = ""  # why it has none, for a product
     macs: int = 0
+    input_shape: tuple[int, ...] = ()  # of a convolution, in the run that gave ``macs``
     can_fuse: bool = False  # (half of) a norm that can be folded, or a clamp whose range holds 0
     stack: Key | None = None  # for a product with a stack's matrices: that stack's own node
     holds_bias: bool = False  # a layer whose exported op takes the bias itself

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from torch import nn
 
-from qatsync.capture.graph import Graph, Key
+from qatsync.capture.graph import Graph, Key, Node
 from qatsync.formats.fp4 import Float4E2M1
 from qatsync.formats.recipe import Recipe, get_recipe
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
@@ -73,6 +73,14 @@ class Target:
 
     def select(self, selection: Selection) -> None:
         """Add the tensors that have to be quantized besides the inputs of layers."""
+
+    def time_saved(self, conv: Node) -> float:
+        """By a convolution's integer kernel, in float multiply-adds. Below 0 if it is slower."""
+        return 0.0
+
+    def conversion_time(self, entering: int, leaving: int) -> float:
+        """For this many values that go from float kernels to integer ones, and back."""
+        return 0.0
 
     def bias_gain(self, weight: WeightFormat) -> int | None:
         """For a layer with int8 inputs: ``IntegerBias.gain``, or None for a float bias."""

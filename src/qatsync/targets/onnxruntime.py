@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from qatsync.capture.graph import Node
 from qatsync.formats.integer import Integer
 from qatsync.formats.scaled import WeightFormat
 from qatsync.formats.specs import Weights
@@ -14,6 +15,8 @@ from qatsync.targets.selection import Selection
 
 # Without VNNI, x86 adds two uint8 x int8 products in 16 bits, and 2 * 255 * 64 just fits.
 SAFE_WEIGHT = 64
+# Of a convolution's time, with VNNI. benchmarks/layer_rules.py measures the rules on speed.
+_SAVED_SHARE = 0.7
 _INTEGER_KERNELS = frozenset(["add", "avg_pool", "cat", "leaky_relu", "mul", "sigmoid", "silu"])
 _ACTIVATION_FUNCTIONS = frozenset(["hardsigmoid", "hardswish", "hardtanh", "relu"])
 
@@ -41,6 +44,19 @@ class OnnxRuntime(Target):
         if not isinstance(weight.number, Integer) or weight.group_size is not None:
             return None
         return 2 ** max((SAFE_WEIGHT // weight.number.qmax).bit_length() - 1, 0)
+
+    def time_saved(self, conv: Node) -> float:
+        """The kernel gathers its windows in runs of adjacent values, and short runs are slow."""
+        assert conv.weight_shape is not None
+        _, per_group, *kernel = conv.weight_shape
+        channels = conv.input_shape[-1 - len(kernel)]
+        is_stem = channels <= 3 and channels * kernel[-1] < 32
+        has_thin_groups = 1 < per_group < min(channels, 16)
+        return conv.macs * (-1.0 if is_stem or has_thin_groups else _SAVED_SHARE)
+
+    def conversion_time(self, entering: int, leaving: int) -> float:
+        """Besides rounding, the two kinds of kernel lay out their channels differently."""
+        return 80.0 * entering + 30.0 * leaving
 
     def select(self, selection: Selection) -> None:
         """An op between layers runs on integers if what it reads is quantized in any case.

@@ -1,0 +1,47 @@
+"""Which convolutions are chosen to compute in float, by the rules of ONNX Runtime."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision import models
+
+import qatsync
+from qatsync.algorithms.speed import for_speed
+
+
+def _chain(*layers):
+    return nn.Sequential(*(each for layer in layers for each in (layer, nn.ReLU())))
+
+
+def _in_float(model, *shape, **options):
+    qatsync.prepare(model.eval(), torch.randn(1, *shape), **options)
+    return for_speed(model._qatsync.plan, float_if_faster=True)[1]
+
+
+def test_stems_and_thin_groups():
+    model = _chain(
+        nn.Conv2d(3, 128, 3),
+        nn.Conv2d(128, 128, 3),
+        nn.Conv2d(128, 128, 3, groups=32),
+        nn.Conv2d(128, 128, 3, groups=4),
+        nn.Conv2d(128, 128, 3, groups=128),
+        nn.Conv2d(128, 128, 1),
+    )
+    assert _in_float(model, 3, 14, 14) == ["0", "4"]
+    assert _in_float(nn.Conv2d(3, 256, 16, 16), 3, 32, 32) == []
+
+
+def test_layers_too_thin_to_pay_for_their_conversions():
+    thin = _chain(*(nn.Conv2d(inputs, 16, 3, 2, 1) for inputs in (3, 16, 16)))
+    assert _in_float(thin, 3, 32, 32) == ["0", "2", "4"]
+    deep = _chain(*(nn.Conv2d(inputs, 16, 3, 1, 1) for inputs in (3, 16, 16, 16)))
+    assert _in_float(deep, 3, 32, 32) == ["0"]
+
+
+def test_a_mobile_network_loses_only_its_stem():
+    assert _in_float(models.mobilenet_v3_small(), 3, 64, 64) == ["features.0.0"]
+
+
+@pytest.mark.parametrize("options", [{"target": "tensorrt"}, {"recipe": "int4-weight-only"}])
+def test_the_rules_are_for_onnx_runtimes_integer_kernels(options):
+    assert _in_float(_chain(nn.Conv2d(3, 8, 3)), 3, 8, 8, **options) == []
