@@ -7,11 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qatsync.distributed import shards
 from qatsync.ops.base import Function, Keywords, LayerCall, MadeOf, Rows, Runner, WeightedOp
 from qatsync.ops.sites import OpPlan
 
 BOTH_ACTIVATIONS = "both of its operands are activations"
 BOTH_CONSTANTS = "both of its operands are constants"
+
+
+def over_factors(weight: Tensor, factors: Tensor, axis: int) -> Tensor:
+    """A matrix with its outputs on ``axis``, for an input that is multiplied by ``factors``."""
+    factors = factors.to(weight.device, weight.dtype).unsqueeze(axis)
+    return weight / shards.replicated_among([weight], factors)
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class Layer(WeightedOp):
     ) -> Any:
         if plan.weight is None:
             return func(*args, **rest)
+        if plan.weight.factors is not None:
+            args = self._factored(args, runner.input_factors(plan.weight, args[self.weight]))
         if func is F.linear and not rest and (y := runner.fused_linear(plan, args)) is not None:
             return y
         args = self.with_quantized_inputs(runner, plan, args)
@@ -32,6 +41,14 @@ class Layer(WeightedOp):
         if self.bias is None or result.dim() != weight.dim() or weight.dim() < 2:
             return False
         return result.shape[1] == weight.shape[self.axis]  # not so if transposed, with groups
+
+    def _factored(self, args: list[Any], factors: Tensor | None) -> list[Any]:
+        if factors is None:
+            return args
+        args, x, weight = list(args), args[self.data[0]], args[self.weight]
+        args[self.data[0]] = x * shards.replicated_among([x], factors.to(x.device, x.dtype))
+        args[self.weight] = over_factors(weight, factors, self.axis)
+        return args
 
 
 @dataclass(frozen=True)

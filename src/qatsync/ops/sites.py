@@ -45,8 +45,12 @@ class WeightSite:
     shape: tuple[int, ...]
     # Mostly one. A recurrent op has several weights, and branches may each bring their own.
     sources: tuple[WeightSource, ...] = field(compare=False, repr=False)
+    axis: int = 0  # of the output channels
     clips: Stretch | None = None  # its learned ratios, in the model's table of clips
     pinned: Stretch | None = None  # its scales, in the model's table of pinned scales
+    # In the model's table of factors: a power of two for each input feature. The input is
+    # multiplied and the weight divided by it before either is rounded, which evens out outliers.
+    factors: Stretch | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from qatsync.capture.graph import Graph, Key, Path, Port, Use, module_of, number
 from qatsync.formats.recipe import Recipe, recipe_for
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
 from qatsync.ops.base import WeightedOp
-from qatsync.ops.experts import EXPERTS
+from qatsync.ops.experts import EXPERTS, Experts
+from qatsync.ops.layers import Layer
 from qatsync.ops.sites import (
     UNBOUNDED,
     ActivationSite,
@@ -28,9 +29,15 @@ from qatsync.targets.base import Target
 from qatsync.targets.selection import Selection
 
 
-def make_plan(graph: Graph, recipe: Recipe, target: Target, pinned: Collection[str] = ()) -> Plan:
-    """``pinned`` names the weight sites whose scales are stored, where that can be done."""
-    placement = _Placement(graph, recipe, target, pinned)
+def make_plan(
+    graph: Graph,
+    recipe: Recipe,
+    target: Target,
+    pinned: Collection[str] = (),
+    factored: Collection[str] = (),
+) -> Plan:
+    """The last two name the weight sites that get stored scales and input factors, if they can."""
+    placement = _Placement(graph, recipe, target, pinned, factored)
     ops = placement.with_limits_at_readers()
     return Plan(
         graph=graph,
@@ -45,6 +52,7 @@ def make_plan(graph: Graph, recipe: Recipe, target: Target, pinned: Collection[s
         clips=tuple(placement.clips.values()),
         pinned=tuple(placement.pinned.values()),
         layers=list_layers(graph, placement.ops, placement.float_reasons),
+        factors=tuple(placement.factors.values()),
         recipes={module_of(key.path): own for key, own in placement.recipes.items()},
         causes=placement.causes(),
     )
@@ -52,7 +60,12 @@ def make_plan(graph: Graph, recipe: Recipe, target: Target, pinned: Collection[s
 
 class _Placement:
     def __init__(
-        self, graph: Graph, recipe: Recipe, target: Target, pinned: Collection[str]
+        self,
+        graph: Graph,
+        recipe: Recipe,
+        target: Target,
+        pinned: Collection[str],
+        factored: Collection[str],
     ) -> None:
         self.target, self.names, self._checkpointing = target, _op_names(graph), graph.checkpointing
         self.recipes: dict[Key, Recipe | None] = {}
@@ -73,6 +86,8 @@ class _Placement:
         self.nodes = {key: graph.nodes[key] for key in self.recipes}
         self.clips: dict[str, Stretch] = {}
         self.pinned: dict[str, Stretch] = {}
+        self.factors: dict[str, Stretch] = {}
+        self._factored = factored if target.scales_inputs else ()
         self.weights = self._weight_sites(pinned)
         formats = {key: self._activation_format(key) for key in self.nodes}
         rules = max(recipe.placement, target.least_placement)
@@ -84,7 +99,7 @@ class _Placement:
         self.sites: list[ActivationSite] = []
         self.spans: list[Span] = []
         self.anchors: list[Anchor] = []
-        self._shared: dict[tuple[Use, ActivationFormat], ActivationSite] = {}
+        self._shared: dict[tuple[Use, ActivationFormat, str], ActivationSite] = {}
         self.ops: dict[Key, OpPlan] = {}
         for key in self.nodes:
             self.ops[key] = self._op_plan(key)
@@ -143,13 +158,16 @@ class _Placement:
         op, name = self.nodes[keys[0]].op, self.names[keys[0]]
         assert isinstance(op, WeightedOp)
         sources = tuple(dict.fromkeys(each for key in keys for each in self.nodes[key].weights))
-        site = WeightSite(name, fmt, shape, sources)
+        site = WeightSite(name, fmt, shape, sources, op.axis)
         if fmt.learned and op.has_one_weight:
             channels = 1 if fmt.axis is None else max(shape[fmt.axis], 1)
             site = replace(site, clips=_stretch(self.clips, op_name(keys[0]), channels))
         if name in pinned and op.has_one_weight and len(sources) == 1:
             size = math.prod(fmt.scales_shape(shape))
             site = replace(site, pinned=_stretch(self.pinned, name, size))
+        is_matrix = isinstance(op, Layer) and not isinstance(op, Experts) and len(shape) == 2
+        if name in self._factored and is_matrix and len(sources) == 1:
+            site = replace(site, factors=_stretch(self.factors, name, shape[1 - op.axis]))
         return site
 
     def _op_plan(self, key: Key) -> OpPlan:
@@ -199,18 +217,20 @@ class _Placement:
     def _input_site(self, use: Use) -> ActivationSite | None:
         if (fmt := self.selection.inputs.get(use)) is None:
             return None
-        node, anchor = self.nodes[use.key], Anchor(Port(use.key, False, use.position))
+        node, weight = self.nodes[use.key], self.weights.get(use.key)
+        factored = "factored" if weight and weight.factors else ""
+        anchor = Anchor(Port(use.key, False, use.position), factored)
         name = f"{self.names[use.key]}.in{use.position or ''}"
         if fmt.dynamic_dims:
             return ActivationSite(name, -1, fmt)
         source, *others = node.inputs[use.position]
         if others:
             return self._site(name, anchor, fmt, node.spans.get(use.position))
-        if source.producer is not None and self.selection.outputs.get(source.producer) == fmt:
+        if not factored and source.producer and self.selection.outputs.get(source.producer) == fmt:
             return None
-        if (source.first_use, fmt) not in self._shared:
-            self._shared[source.first_use, fmt] = self._site(name, anchor, fmt, None)
-        site = self._shared[source.first_use, fmt]
+        if (tensor := (source.first_use, fmt, factored)) not in self._shared:
+            self._shared[tensor] = self._site(name, anchor, fmt, None)
+        site = self._shared[tensor]
         # Users may read the value pooled or padded.
         self.spans[site.row] = _union(self.spans[site.row], node.spans.get(use.position))
         return site

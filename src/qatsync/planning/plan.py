@@ -60,7 +60,7 @@ class ModulePlan(Shared):
 
 
 class Anchor(NamedTuple):
-    """The tensor that a site quantizes. An inner site has its op's input, and its own name."""
+    """The tensor that a site quantizes. ``inner`` names one that its op makes of that port's."""
 
     port: Port
     inner: str = ""
@@ -79,6 +79,7 @@ class Plan(Shared):
     weights: tuple[WeightSite, ...]
     clips: tuple[Stretch, ...]
     pinned: tuple[Stretch, ...]
+    factors: tuple[Stretch, ...]
     layers: tuple[Layer, ...]
     recipes: dict[str, Recipe | None]  # for each module with an op
     causes: dict[str, set[str]]  # for each site: the modules whose recipes put it there

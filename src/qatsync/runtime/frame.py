@@ -27,6 +27,7 @@ from qatsync.runtime import (
 from qatsync.runtime.changes import note_trained
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.notices import CALL_REFRESH
+from qatsync.runtime.quantizer import factors_in
 from qatsync.runtime.stand_in import settled
 
 _DATA_ACCESS = frozenset({Tensor.data.__get__, Tensor.data.__set__})  # type: ignore[attr-defined]
@@ -131,6 +132,9 @@ class Frame(ModuleCall):
         if quantizer is not None and is_dtensor(weight):
             return tensor_parallel.weight(self, quantizer, site, weight)
         return weight if quantizer is None else quantizer.weight(self, site, weight, None, None)[0]
+
+    def input_factors(self, site: WeightSite, weight: Tensor) -> Tensor | None:
+        return factors_in(self.root, site) if tuple(weight.shape) == site.shape else None
 
     def run_layer(self, call: LayerCall) -> Tensor:
         quantizer, plan = self.state.quantizer, call.plan

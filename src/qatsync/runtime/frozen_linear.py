@@ -32,7 +32,9 @@ def takes(frame: ModuleCall, call: LayerCall) -> bool:
         and type(frame.state.quantizer) is Quantizer
         and frame.is_training()
         and call.plan.fold is None
-        and not (site is None or (site.clips and frame.root.qatsync_nudges.requires_grad))
+        and not (
+            site is None or site.factors or (site.clips and frame.root.qatsync_nudges.requires_grad)
+        )
         and type(call.weight) is nn.Parameter
         and type(x) is Tensor
         and x.numel() > 0

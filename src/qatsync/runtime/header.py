@@ -11,6 +11,7 @@ from qatsync.formats import recipe_file
 from qatsync.formats.recipe import Recipe, recipe_from_json
 from qatsync.formats.specs import Activations, Weights
 from qatsync.ops.sites import Stretch
+from qatsync.planning.plan import Plan
 from qatsync.runtime.state import Root
 
 FORMAT_VERSION = 2
@@ -32,10 +33,15 @@ def header_of(root: Root) -> dict[str, Any]:
         "clips": _sizes(plan.clips),
         "formats": formats,
     }
-    if not plan.pinned and plan.recipe is root._qatsync.given_recipe:
+    if not (plan.pinned or plan.factors) and plan.recipe is root._qatsync.given_recipe:
         return header
     recipe = recipe_file.to_json(plan.recipe)
-    return header | {"version": 2, "recipe": recipe, "pinned": _sizes(plan.pinned)}
+    return header | {"version": 2, "recipe": recipe} | stretches_of(plan)
+
+
+def stretches_of(plan: Plan) -> dict[str, list[list[Any]]]:
+    """The parts of a header that say which weights have pinned scales, and input factors."""
+    return {"pinned": _sizes(plan.pinned), "factors": _sizes(plan.factors)}
 
 
 def _sizes(stretches: Iterable[Stretch]) -> list[list[Any]]:
@@ -79,10 +85,11 @@ def read_header(stored: Tensor) -> dict[str, Any]:
         if header["version"] <= FORMAT_VERSION:
             found = {key: header[key] for key in ("target", "sites", "clips", "formats")}
             if header["version"] < 2:
-                return found | {"recipe": None, "pinned": []}
+                return found | {"recipe": None, "pinned": [], "factors": []}
             return found | {
                 "recipe": recipe_from_json(header["recipe"]),
                 "pinned": header["pinned"],
+                "factors": header.get("factors", []),
             }
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         raise ValueError(f"the state dict's {HEADER} is damaged: {error!r}") from error

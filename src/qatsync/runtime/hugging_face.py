@@ -23,6 +23,7 @@ from qatsync.ops.sites import OpPlan
 from qatsync.planning.plan import ModulePlan
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.method import Method
+from qatsync.runtime.quantizer import factors_in
 from qatsync.runtime.state import MARK, Root, is_prepared
 
 
@@ -59,7 +60,9 @@ def get_output_embeddings(
     if (call := frame.stop_at_product(weight.new_empty(0, head.in_features), weight)) is None:
         return head
     assert call.plan.weight is not None
-    return _RoundedHead(head, frame.quantize_weight(call.plan.weight, call.weight))
+    rounded = frame.quantize_weight(call.plan.weight, call.weight)
+    factors = factors_in(root, call.plan.weight)
+    return _RoundedHead(head, rounded if factors is None else rounded * factors.to(rounded))
 
 
 def as_input_of_the_head(root: Any, output: Any) -> None:
@@ -71,8 +74,10 @@ def as_input_of_the_head(root: Any, output: Any) -> None:
     head = type(root).get_output_embeddings(root)
     if (frame := _head_frame(root, head)) is not None and _is_in_another_forward(root):
         call = frame.stop_at_product(output.last_hidden_state, head.weight)
-        if call is not None:
-            output.last_hidden_state = call.input
+        if call is not None and call.plan.weight is not None:
+            # Without the input factors, since the loss may take the head's weight as it is.
+            x, factors = call.input, factors_in(root, call.plan.weight)
+            output.last_hidden_state = x if factors is None else x / factors.to(x)
 
 
 class _RoundedHead(nn.Module):

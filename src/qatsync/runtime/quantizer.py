@@ -177,7 +177,7 @@ def stored_scales(context: Context, site: WeightSite, weight: Tensor) -> StoredS
 
 def fits(site: WeightSite, weight: Tensor) -> bool:
     """Whether the site's stored scales are for a weight of this shape."""
-    if site.pinned is not None:
+    if site.pinned is not None or site.factors is not None:
         return tuple(weight.shape) == site.shape
     axis = site.format.axis
     return (
@@ -185,6 +185,11 @@ def fits(site: WeightSite, weight: Tensor) -> bool:
         or axis is None
         or weight.shape[axis] == site.clips.stop - site.clips.start
     )
+
+
+def factors_in(root: Tables, site: WeightSite) -> Tensor | None:
+    factors = site.factors
+    return None if factors is None else root.qatsync_factors[factors.start : factors.stop]
 
 
 def scales_in(root: Tables, site: WeightSite, device: torch.device | None) -> StoredScales | None:

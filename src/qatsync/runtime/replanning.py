@@ -13,17 +13,37 @@ from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
 from qatsync.runtime import header, patching
 from qatsync.runtime.state import Root, change
-from qatsync.runtime.tables import create_tables
+from qatsync.runtime.tables import create_tables, flat_tables
 
 
 def replan(root: Root, recipe: Recipe) -> list[str]:
     """Another recipe on the same graph. Returns the sites that need calibrating."""
     old = root._qatsync.plan
-    pinned = [site.name for site in old.weights if site.pinned]
-    plan = make_plan(old.graph, recipe, old.target, pinned)
+    pinned, factored = names(old.pinned), names(old.factors)
+    plan = make_plan(old.graph, recipe, old.target, pinned, factored)
     if (kept := still_pinned(old, plan)) != pinned:
-        plan = make_plan(old.graph, recipe, old.target, kept)
+        plan = make_plan(old.graph, recipe, old.target, kept, factored)
     return take_plan(root, plan)
+
+
+def names(stretches: Iterable[Stretch]) -> list[str]:
+    return [each.name for each in stretches]
+
+
+def set_factors(root: Root, factors: Mapping[str, Tensor]) -> None:
+    """Give these weight sites input factors, and no others. Their inputs then need calibrating.
+
+    Layers that read one tensor share a range, so they should get the same factors.
+    """
+    old = root._qatsync.plan
+    changed = {*factors, *names(old.factors)}
+    pinned = [name for name in names(old.pinned) if name not in changed]
+    plan = make_plan(old.graph, old.recipe, old.target, pinned, factors)
+    if refused := factors.keys() - names(plan.factors):
+        raise ValueError(f"{min(refused)} cannot take input factors")
+    take_plan(root, plan)
+    for each in plan.factors:
+        root.qatsync_factors[each.start : each.stop] = factors[each.name]
 
 
 def pin_scales(root: Root, scales: Mapping[str, Tensor | None]) -> None:
@@ -32,9 +52,8 @@ def pin_scales(root: Root, scales: Mapping[str, Tensor | None]) -> None:
     ``None`` lets them follow the weight again. Learned ratios start again from 1.
     """
     old = root._qatsync.plan
-    names = {site.name for site in old.weights if site.pinned} | set(scales)
-    pinned = {name for name in names if scales.get(name, True) is not None}
-    plan = make_plan(old.graph, old.recipe, old.target, pinned)
+    pinned = {name for name in (*names(old.pinned), *scales) if scales.get(name, True) is not None}
+    plan = make_plan(old.graph, old.recipe, old.target, pinned, names(old.factors))
     sites = {site.name: site for site in plan.weights}
     for name, values in scales.items():
         _check_pin(name, sites.get(name), values)
@@ -78,8 +97,8 @@ def take_plan(root: Root, plan: Plan, replaced: Collection[str] = ()) -> list[st
             table[list(rows)] = before[name][list(rows.values())].to(table)
         limits = root._qatsync_limits
         root.qatsync_ranges.clamp_(limits[:, :1], limits[:, 1:])
-        _keep_stretches(root, "qatsync_clips", before, old.clips, plan.clips)
-        _keep_stretches(root, "qatsync_scales", before, old.pinned, plan.pinned)
+        for name, stretches in flat_tables(plan).items():
+            _keep_stretches(root, name, before, flat_tables(old)[name], stretches)
         change(root, plan=plan)
         root.qatsync_header = header.labels(root, root.qatsync_header.device)[header.HEADER]
     patching.follow_plan(root)

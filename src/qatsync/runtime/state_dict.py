@@ -10,13 +10,14 @@ from qatsync.formats.ranges import NOTHING
 from qatsync.planning.placement import make_plan
 from qatsync.runtime import meta
 from qatsync.runtime.freezing import set_frozen
-from qatsync.runtime.header import FROZEN, HEADER, header_of, labels, read_header
+from qatsync.runtime.header import FROZEN, HEADER, header_of, labels, read_header, stretches_of
 from qatsync.runtime.notices import some
 from qatsync.runtime.replanning import take_plan
 from qatsync.runtime.state import Root
+from qatsync.runtime.tables import flat_tables
 
 _TABLES = ("qatsync_ranges", "qatsync_updates")
-_CLIPS, _DELTAS, _SCALES = "qatsync_clips", "qatsync_nudges", "qatsync_scales"
+_CLIPS, _DELTAS = "qatsync_clips", "qatsync_nudges"
 _CHECKED = "_qatsync_checked"
 
 
@@ -77,16 +78,17 @@ def _load(
 
 
 def _take_stored_plan(root: Root, header: dict[str, Any]) -> None:
-    """Version 2 brings its recipe and pinned scales. Version 1 was made with prepare's recipe."""
+    """Version 2 brings its recipe, scales and factors. Version 1 was made with prepare's recipe."""
     state, plan = root._qatsync, root._qatsync.plan
     recipe, pinned = header["recipe"] or state.given_recipe, header["pinned"]
+    stored = {key: header[key] for key in ("pinned", "factors")}
     # Equality ignores the order of overrides, which matters.
     recipe = next((r for r in (state.given_recipe, plan.recipe) if repr(r) == repr(recipe)), recipe)
-    if recipe is plan.recipe and pinned == [[each.name, each.size] for each in plan.pinned]:
+    if recipe is plan.recipe and stored == stretches_of(plan):
         return
-    new = make_plan(plan.graph, recipe, plan.target, {name for name, _ in pinned})
-    own = [[each.name, each.size] for each in new.pinned]
-    if pinned != own or (header["recipe"] and header["target"] != plan.target.name):
+    new = make_plan(plan.graph, recipe, plan.target, dict(pinned), dict(stored["factors"]))
+    own = stretches_of(new)["pinned"]
+    if stored != stretches_of(new) or (header["recipe"] and header["target"] != plan.target.name):
         raise ValueError(
             "this state dict carries a plan, which does not fit this model: it is for the target "
             f"{header['target']!r}, with pinned scales for {len(pinned)} weights. The model is for "
@@ -116,7 +118,7 @@ def _load_prepared(
             _check_coverage(lacking, len(own))
         if header["clips"] and root._qatsync.plan.clips and prefix + _CLIPS in entries:
             _match_clips(root, entries, prefix, header["clips"], missing, unexpected)
-    for key in (_CLIPS, _SCALES):
+    for key in flat_tables(root._qatsync.plan):
         if hasattr(root, key) and prefix + key in entries:
             entries[prefix + key] = entries[prefix + key].to(getattr(root, key).dtype)
     if (spans := entries.get(prefix + "qatsync_ranges")) is not None:
@@ -142,7 +144,7 @@ def _load_float(root: Root, entries: dict[str, Any], prefix: str) -> None:
         "Run some batches inside `with qatsync.calibrate(model):` now.",
         stacklevel=2,
     )
-    if (plan := root._qatsync.plan).pinned and not only_adapters:
+    if ((plan := root._qatsync.plan).pinned or plan.factors) and not only_adapters:
         take_plan(root, make_plan(plan.graph, plan.recipe, plan.target))
     entries[prefix + "qatsync_ranges"] = root.qatsync_ranges
     entries[prefix + "qatsync_updates"] = torch.zeros_like(root.qatsync_updates)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qatsync.distributed import shards
 from qatsync.formats.ranges import NOTHING
-from qatsync.ops.sites import UNBOUNDED
+from qatsync.ops.sites import UNBOUNDED, Stretch
 from qatsync.planning.plan import Plan
 
 
@@ -26,8 +26,9 @@ class Tables(nn.Module):
     # for each clip. formats/learned.py explains them.
     qatsync_clips: Tensor
     qatsync_nudges: nn.Parameter
-    # With pinned scales: a buffer.
+    # Buffers, if any weight has pinned scales, or input factors.
     qatsync_scales: Tensor
+    qatsync_factors: Tensor
     # Inside calibrate: extremes, histograms and the best ratios.
     _qatsync_seen: Tensor
     _qatsync_counts: Tensor
@@ -35,6 +36,15 @@ class Tables(nn.Module):
     # These two tell qatsync.DataParallel and qatsync.check what they need to know.
     _merge_rules: dict[str, Any]
     _syncs_batch_norm: bool
+
+
+def flat_tables(plan: Plan) -> dict[str, tuple[Stretch, ...]]:
+    """The buffers in which weight sites have stretches. Each exists only if any site has one."""
+    return {
+        "qatsync_clips": plan.clips,
+        "qatsync_scales": plan.pinned,
+        "qatsync_factors": plan.factors,
+    }
 
 
 def create_tables(root: Tables, plan: Plan, device: torch.device | None = None) -> None:
@@ -51,7 +61,7 @@ def create_tables(root: Tables, plan: Plan, device: torch.device | None = None) 
     root._qatsync_limits = ranges.new_tensor([site.limits for site in plan.sites] or [UNBOUNDED])
     momenta = [[0.0 if site.format.learned else plan.recipe.momentum] for site in plan.sites]
     root._qatsync_momenta = ranges.new_tensor(momenta or [[0.0]])
-    for name, stretches in ("qatsync_clips", plan.clips), ("qatsync_scales", plan.pinned):
+    for name, stretches in flat_tables(plan).items():
         if stretches:
             root.register_buffer(name, ranges.new_ones(stretches[-1].stop))
         elif hasattr(root, name):

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from qatsync.distributed import shards
 from qatsync.formats import reference
 from qatsync.formats.scaled import StoredScales, WeightFormat
+from qatsync.ops.layers import over_factors
 from qatsync.ops.sites import WeightSite
 from qatsync.ops.weight_sources import Stacked, StaleSource, WeightSource
 from qatsync.runtime.changes import check_layers
-from qatsync.runtime.quantizer import fits, scales_in
+from qatsync.runtime.quantizer import factors_in, fits, scales_in
 from qatsync.runtime.state import Root, roots
 
 
@@ -26,6 +27,8 @@ class QuantizedWeight:
         scales: With the weight's rank. They broadcast against the codes, except that with groups
             each stands for ``format.group_size`` consecutive codes of the input axis.
         dtype: That of the float weight.
+        input_factors: What forward multiplies each input feature by, if ``tune`` gave it any. The
+            codes are then those of the weight divided by them.
     """
 
     name: str
@@ -33,6 +36,7 @@ class QuantizedWeight:
     scales: Tensor = field(repr=False)
     format: WeightFormat
     dtype: torch.dtype
+    input_factors: Tensor | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, name: str, weight: Tensor, fmt: WeightFormat, stored: StoredScales | None) -> Self:
@@ -71,19 +75,20 @@ def _weights_of(root: Root, prefix: str) -> Iterator[QuantizedWeight]:
     done = set()
     for site in root._qatsync.plan.weights:
         for source in site.sources:
-            if (key := (source, site.format, site.clips, site.pinned)) not in done:
+            if (key := (source, site.format, site.clips, site.pinned, site.factors)) not in done:
                 done.add(key)
                 weight = read_weight(root, site, source)
                 stored = scales_in(root, site, None)
                 if weight.numel():
                     name = prefix + shards.key_prefix(source.name).removesuffix(".")
                     found = QuantizedWeight.of(name, weight, site.format, stored)
+                    found = replace(found, input_factors=factors_in(root, site))
                     stack = source.expression
                     yield found.stored_as(stack) if isinstance(stack, Stacked) else found
 
 
 def read_weight(root: Root, site: WeightSite, source: WeightSource) -> Tensor:
-    """One of a site's weights, in float."""
+    """One of a site's weights, in float, as its quantizer gets it."""
     try:
         weight = source.read(root)
         if not fits(site, weight):
@@ -97,4 +102,6 @@ def read_weight(root: Root, site: WeightSite, source: WeightSource) -> Tensor:
         raise ValueError(f"{source.name} is on the meta device; load the model's weights first")
     if not weight.isfinite().all():
         raise ValueError(f"{source.name} is not finite, so it has no codes")
-    return weight
+    if (factors := factors_in(root, site)) is None:
+        return weight
+    return over_factors(weight, factors, site.axis)

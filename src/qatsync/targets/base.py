@@ -27,6 +27,7 @@ class Target:
     least_placement: ClassVar[int] = 1  # only a target with older stored state needs the old rules
     always_quantizes_experts: ClassVar[bool] = False  # as if each recipe had experts=True
     computes_in_float16: ClassVar[bool] = False  # if the file asks for it
+    scales_inputs: ClassVar[bool] = False  # whether its files can hold WeightSite.factors
     exporter: ClassVar[str] = "onnx"  # the module of ``exporters`` that writes its files
 
     def for_model(self, model: nn.Module) -> Self:

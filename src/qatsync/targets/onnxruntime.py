@@ -26,6 +26,7 @@ class OnnxRuntime(Target):
     weight_limit: int
 
     signed_activations: ClassVar[bool] = False
+    scales_inputs: ClassVar[bool] = True
 
     def weight_format(self, spec: Weights, axis: int, shape: tuple[int, ...]) -> WeightFormat:
         fmt = super().weight_format(spec, axis, shape)

@@ -16,6 +16,7 @@ _ACTIVATIONS = frozenset(["hardswish", "hardtanh", "leaky_relu", "relu", "silu"]
 
 @dataclass(frozen=True)
 class TensorRT(Target):
+    scales_inputs: ClassVar[bool] = True
     computes_in_float16: ClassVar[bool] = True
 
     def cannot_ship(self, ops: Mapping[Key, OpPlan]) -> str:

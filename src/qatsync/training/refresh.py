@@ -47,8 +47,10 @@ def _refresh(root: Root, example: Any, more_examples: Iterable[Any]) -> list[str
             root, examples, old.recipe, old.target.for_model(root), state.workers
         )
     pinned = _still_pinned(old, plan, replaced)
-    if pinned:
-        plan = make_plan(plan.graph, plan.recipe, plan.target, pinned)
+    if pinned or old.factors:
+        shapes = {(site.name, site.shape) for site in plan.weights}
+        factored = [s.name for s in old.weights if s.factors and (s.name, s.shape) in shapes]
+        plan = make_plan(plan.graph, plan.recipe, plan.target, pinned, factored)
     uncalibrated = replanning.take_plan(root, plan, replaced)
     patching.patch(root)
     _warn(root, uncalibrated, [each.name for each in old.pinned if each.name not in pinned])
