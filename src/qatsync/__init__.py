@@ -3,6 +3,7 @@
 from qatsync.algorithms.calibration import calibrate
 from qatsync.algorithms.distillation import distillation_loss
 from qatsync.algorithms.reestimate import reestimate_batch_norm
+from qatsync.algorithms.tuning import tune
 from qatsync.checking import check
 from qatsync.data_parallel import DataParallel
 from qatsync.exporters import export, load
@@ -38,6 +39,7 @@ __all__ = [
     "refresh",
     "report",
     "summary",
+    "tune",
     "unfreeze",
     "unprepare",
     "update_ranges",

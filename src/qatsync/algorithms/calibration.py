@@ -33,7 +33,7 @@ METHODS = ("minmax", "percentile", "mse")
 _RULES = {"_qatsync_seen": "max", "_qatsync_counts": "sum", "_qatsync_best_clips": "max"}
 
 
-class _Calibration(Quantizer):
+class Calibration(Quantizer):
     """The float model, which records whatever would be quantized over a range."""
 
     quantizes = False
@@ -129,13 +129,34 @@ def calibrate(
         for root in found:
             _take_clips(root)
     for root, (new, seen) in zip(found, results, strict=True):
-        root.qatsync_updates.masked_fill_(seen, 0)
-        ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
-        root._qatsync_pending.fill_(ranges.NOTHING)
-        root._qatsync_provisional = False
+        _replace_ranges(root, new, seen)
     for root, call in calls.items():
         for note in lost_accuracy(root, call, real_data=True):
             warnings.warn(f"qatsync: {note}", stacklevel=4)
+
+
+@contextmanager
+def calibrating(root: Root, method: str) -> Iterator[None]:
+    """The core of ``calibrate``, for a caller that sets the modes and has made the checks."""
+    with _collecting(root, with_counts=method != "minmax"):
+        yield
+        new, seen = _chosen_ranges(root, method, 100.0)
+        _take_clips(root)
+    _replace_ranges(root, new, seen)
+
+
+def extremes_so_far(root: Root) -> Tensor:
+    """Inside calibration, on all workers: the table that ``"minmax"`` would leave."""
+    observed = root._qatsync.workers.max_(root._qatsync_seen.clone())
+    new, seen = ranges.spans(observed[:-1], root._qatsync_limits)
+    return torch.where(seen[:, None], new, root.qatsync_ranges)
+
+
+def _replace_ranges(root: Root, new: Tensor, seen: Tensor) -> None:
+    root.qatsync_updates.masked_fill_(seen, 0)
+    ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
+    root._qatsync_pending.fill_(ranges.NOTHING)
+    root._qatsync_provisional = False
 
 
 @contextmanager
@@ -151,7 +172,7 @@ def _collecting(root: Root, with_counts: bool) -> Iterator[None]:
     root._qatsync_best_clips = table.new_zeros(clips[-1].stop if clips else 1)
     root._merge_rules = {**rules, **_RULES}
     try:
-        with computing_with(root, _Calibration()):
+        with computing_with(root, Calibration()):
             yield
     finally:
         root._merge_rules = rules

@@ -6,13 +6,15 @@ of like size are judged together: a class score that happens to be near zero is 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 Outputs = Mapping[str, Tensor]  # the float tensors that one call returned, by their paths
+# By output, axis and number of channels, since an axis of tokens may differ between batches.
+Sums = dict[tuple[str, int | None, int], Tensor]
 
 _UNLIKE = 8  # channels are of unlike size if one varies so many times as much as the other
 _CHUNK = 2**18  # values at a time: a language model's logits may not fit in float64
@@ -32,16 +34,51 @@ def output_error(actual: Sequence[Outputs], exact: Sequence[Outputs]) -> OutputE
     return max(errors_by_part(actual, exact), default=OutputError())
 
 
-@torch.no_grad()
 def errors_by_part(actual: Sequence[Outputs], exact: Sequence[Outputs]) -> list[OutputError]:
+    return errors_in(sums_by_part(*pair) for pair in zip(actual, exact, strict=True))
+
+
+@torch.no_grad()
+def sums_by_part(actual: Outputs, exact: Outputs) -> Sums:
     """An output that is missing or of another shape, as a detector's may be, is wholly wrong."""
-    sums: dict[tuple[str, int | None, int], Tensor] = {}
-    for got, wanted in zip(actual, exact, strict=True):
-        for name, tensor in wanted.items():
-            for axis, part in _sums(got.get(name), tensor):
-                key = name, axis, part.shape[1]  # an axis of tokens may differ between batches
-                sums[key] = sums[key] + part if key in sums else part
+    return {
+        (name, axis, part.shape[1]): part
+        for name, tensor in exact.items()
+        for axis, part in _sums(actual.get(name), tensor)
+    }
+
+
+def errors_in(batches: Iterable[Sums]) -> list[OutputError]:
+    sums: Sums = {}
+    for batch in batches:
+        sums |= {key: sums[key] + part if key in sums else part for key, part in batch.items()}
     return [error for (name, axis, _), part in sums.items() for error in _errors(name, axis, part)]
+
+
+def squared_total(parts: Sequence[OutputError]) -> float:
+    """Of all parts but those that may be small by chance, as one class score of a thousand may."""
+    whole = max((part.values for part in parts), default=0)
+    return math.fsum(p.size**2 for p in parts if not p.tier or _is_telling(p.values, whole))
+
+
+def _is_telling(values: float, whole: float) -> bool:
+    return values >= min(64, whole / 50)
+
+
+@torch.no_grad()
+def weights_of_parts(exact: Tensor) -> Tensor:
+    """On the CPU. An error times these has ``squared_total`` as its squared norm."""
+    squares = torch.zeros((), dtype=torch.float64, device="cpu")
+    for axis, (count, total, power, _) in _sums(exact, exact):
+        if axis is None:
+            squares = squares + (1 / power[0] if power > 0 else 0)
+            continue
+        own = torch.zeros_like(power)
+        for _, channels in _small_channels(count, total, power):
+            if _is_telling(count[channels].sum().item(), count.sum().item()):
+                own[channels] += 1 / power[channels].sum()
+        squares = squares + own.view(-1, *[1] * (exact.dim() - 1 - axis))
+    return squares.sqrt()
 
 
 def channel_axes(x: Tensor) -> list[int]:

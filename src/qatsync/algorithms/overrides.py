@@ -1,7 +1,7 @@
 """Overrides that give sites more bits or leave them in float, and how they are printed."""
 
 import glob
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Any, Protocol
 
@@ -37,25 +37,25 @@ def lifting(plan: Plan, lift: Iterable[Quantized] = (), to_float: Iterable[str] 
         for module in sorted(plan.causes[each.name]):
             if (recipe := lifted.get(module, plan.recipes[module])) is not None:
                 lifted[module] = _lifted(_formats(recipe), each, each.name in tables)
-    return _as_overrides(plan, lifted)
+    return only_for(plan, lifted)
 
 
 def with_float_activations(plan: Plan, modules: Iterable[str]) -> Overrides:
     """What to add to a plan's overrides so that these modules round only their weights."""
     recipes = ((module, plan.recipes[module]) for module in modules)
     changed = {name: own and replace(_formats(own), activations=None) for name, own in recipes}
-    return _as_overrides(plan, changed)
+    return only_for(plan, changed)
 
 
-def _as_overrides(plan: Plan, lifted: Overrides) -> Overrides:
-    """An override covers all that is in a module, so what is to stay must be said again."""
+def only_for(plan: Plan, lifted: Mapping[str, Recipe | None]) -> Overrides:
+    """An override covers all that is in a module, so what is to stay as it was is said again."""
     kept = {
         module: recipe and _formats(recipe)
         for module, recipe in plan.recipes.items()
         for outer in lifted
         if module.startswith(f"{outer}.")
     }
-    inner_last = sorted((kept | lifted).items(), key=lambda item: item[0].count("."))
+    inner_last = sorted({**kept, **lifted}.items(), key=lambda item: item[0].count("."))
     return {glob.escape(module): recipe for module, recipe in inner_last}
 
 

@@ -26,6 +26,7 @@ _SUSPECT, _WIPED_OUT = 0.15, 0.9
 # Errors in the output: that of a ruined model, and that of a site which is worth an override.
 _RUINED, _HARMFUL = 0.15, 0.03
 _FEW_VALUES = 16
+_MOST_RUNS = 80  # of the search, which in an untrained model would find every site to blame
 _VALUES_PER_CHANNEL = 64
 
 UNLIKE_CHANNELS = "channels of unlike size share it"
@@ -63,6 +64,11 @@ def find_ruin(model: nn.Module, root: Root, call: Call, real_data: bool) -> Ruin
     def effect(names: tuple[str, ...]) -> float:
         return error(names).size
 
+    def effect_if_affordable(names: tuple[str, ...]) -> float:
+        tried.add(names)
+        return effect(names) if len(tried) <= _MOST_RUNS else 0.0
+
+    tried: set[tuple[str, ...]] = set()
     if not suspects:
         return None
     values = error(suspects).values
@@ -70,14 +76,13 @@ def find_ruin(model: nn.Module, root: Root, call: Call, real_data: bool) -> Ruin
     ruined = min(_RUINED + max(values, 1) ** -0.5, 0.5)
     if effect(suspects) < ruined:
         return None
-    worst = culprits(suspects, effect, ruined / 2)
+    worst = culprits(suspects, effect_if_affordable, ruined / 2)
     if values < _FEW_VALUES and not error(suspects).tier:  # it may be a borderline sample
         worst = [name for name in worst if survey.damage[name].wiped_out]
     if not worst:
         return None
-    first = max(worst, key=lambda name: effect((name,)))
-    harmful = culprits(suspects, effect, _HARMFUL)
-    sites = sorted({first, *harmful}, key=lambda name: (-effect((name,)), name))
+    harmful = culprits(suspects, effect_if_affordable, _HARMFUL)
+    sites = sorted({*worst, *harmful}, key=lambda name: (-effect((name,)), name))
     return Ruin(sites, survey.damage[sites[0]].cause, error(tuple(sorted(sites))))
 
 

@@ -64,10 +64,16 @@ def forms_of(call: Call, model: nn.Module) -> Iterator[Call]:
     def moved(x: Tensor) -> Tensor:
         return x.to(weight) if x.is_floating_point() else x.to(weight.device)
 
-    if (count := _enough_samples(trees.tensors(call))) is not None:
-        yield trees.map_tensors(lambda x: moved(x[:count]), call)
+    if (short := cut_short(call)) is not None:
+        yield trees.map_tensors(moved, short)
     yield call
     yield trees.map_tensors(moved, call)  # export takes a float32 example on any device
+
+
+def cut_short(call: Call) -> Call | None:
+    """The call's first few samples, if it has more and they seem to be on the first axis."""
+    count = _enough_samples(trees.tensors(call))
+    return None if count is None else trees.map_tensors(lambda x: x[:count], call)
 
 
 def _enough_samples(tensors: list[Tensor]) -> int | None:

@@ -98,6 +98,13 @@ class Trials:
             ]
 
 
+def does_not_fit(model: nn.Module, error: Exception) -> ValueError:
+    return ValueError(
+        f"a batch does not fit this {type(model).__name__}, which raised "
+        f"{type(error).__name__}: {error}\n(Leave the labels out: `(x for x, _ in loader)`.)"
+    )
+
+
 def _floats(output: Any) -> Outputs:
     """Copies, since a model may return a buffer that its next call overwrites."""
     return {

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qatsync._examples import as_call
 from qatsync.algorithms import histogram
 from qatsync.algorithms.fixed_arithmetic import fixed_layers
-from qatsync.algorithms.trials import Only, Trials
+from qatsync.algorithms.trials import Only, Trials, does_not_fit
 from qatsync.data_parallel.wrappers import unwrap
 from qatsync.reporting.probes import Survey, Tally
 from qatsync.reporting.result import Report
@@ -55,10 +55,7 @@ def _first_run(model: nn.Module, root: Root, batches: list[Any], survey: Survey)
     try:
         trials = Trials(model, root, list(map(as_call, batches)), survey)
     except (TypeError, RuntimeError, AttributeError) as error:
-        raise ValueError(
-            f"a batch does not fit this {type(model).__name__}, which raised "
-            f"{type(error).__name__}: {error}\n(Leave the labels out: `[x for x, _ in loader]`.)"
-        ) from error
+        raise does_not_fit(model, error) from error
     if not any(x.nan_to_num(0, 0, 0).any() for outputs in trials.exact for x in outputs.values()):
         raise ValueError("the model returned no finite, non-zero float to measure an error on")
     return trials

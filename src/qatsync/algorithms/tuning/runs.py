@@ -1,0 +1,166 @@
+"""Running the model on all workers' batches, under a quantizer that looks on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatsync import _trees as trees
+from qatsync._examples import copied
+from qatsync.algorithms.output_error import Outputs, weights_of_parts
+from qatsync.algorithms.samples import cut_short
+from qatsync.algorithms.trials import Call, Only
+from qatsync.algorithms.tuning.batches import Batch, Part, raise_on_all
+from qatsync.algorithms.tuning.progress import Progress
+from qatsync.algorithms.tuning.views import View, vocabularies
+from qatsync.data_parallel.wrappers import unwrap
+from qatsync.distributed import shards
+from qatsync.planning.plan import Plan
+from qatsync.runtime.quantizer import Quantizer
+from qatsync.runtime.state import Root, computing_with
+
+
+class Onlooker(Only):
+    """The float model, with input factors, and with each layer apart from its batch norm."""
+
+    quantizes = False
+
+
+class Runs:
+    """``model`` is or holds ``root``. All workers must make the same calls here."""
+
+    def __init__(self, model: nn.Module, root: Root, tuning: Part, shown: bool) -> None:
+        self.given, self.model, self.root, self.tuning = model, unwrap(model), root, tuning
+        self.vocabularies = vocabularies(self.plan)
+        self.workers, self.device = root._qatsync.workers, root.qatsync_ranges.device
+        self.is_first = not self.workers.together or self.workers.index == 0
+        self.progress = Progress(shown and self.is_first)
+        self.seed = 0  # of the batch that is running
+        self._sharded = shards.has_shards(root)
+        self._samples: dict[int, Batch] = {}
+
+    @property
+    def plan(self) -> Plan:
+        return self.root._qatsync.plan
+
+    def over(
+        self,
+        part: Part,
+        quantizer: Quantizer,
+        title: str,
+        take: Callable[[Batch, Outputs], None] | None = None,
+    ) -> None:
+        """Run this worker's batches without gradients, and hand each one's outputs to ``take``."""
+        # Each forward of a sharded model is a collective, so all must make as many.
+        spares = [self.sample(0)] * (part.most - len(part.own)) if self._sharded else []
+        with self.failing_together():
+            for batch in self.progress.track(part.own, title):
+                outputs = self.one(batch, quantizer)
+                if take is not None:
+                    take(batch, outputs)
+            for batch in spares:
+                self.one(batch, Onlooker())
+
+    def one(self, batch: Batch, quantizer: Quantizer) -> Outputs:
+        """It draws the same random numbers each time, and ``tune`` puts their state back."""
+        self.seed = batch.seed
+        torch.default_generator.manual_seed(batch.seed)
+        if self.device.type != "cpu":
+            with torch.accelerator.device_index(self.device.index):
+                torch.get_device_module(self.device).manual_seed(batch.seed)
+        torch.clear_autocast_cache()  # the weights may have changed
+        args, kwargs = copied(self.placed(batch.call))
+        with computing_with(self.root, quantizer):
+            output = self.model(*args, **kwargs)
+        return {
+            name: leaf.full_tensor() if shards.is_dtensor(leaf) else leaf  # type: ignore[attr-defined]
+            for name, leaf in trees.leaves(output)
+            if isinstance(leaf, Tensor) and leaf.is_floating_point() and not leaf.is_nested
+        }
+
+    def placed(self, call: Call) -> Call:
+        """A batch that is wholly on the CPU, as a loader gives it, goes to the model's device."""
+        if self.device.type == "cpu" or not all(x.is_cpu for x in trees.tensors(call)):
+            return call
+        return trees.map_tensors(lambda x: x.to(self.device), call)
+
+    def gradients(
+        self, batch: Batch, quantizer: Quantizer, leaves: Sequence[Tensor]
+    ) -> Sequence[Tensor | None] | None:
+        """Of the outputs along a random direction, or None if the model gives none.
+
+        Each part of the outputs counts on its own scale. ``leaves`` may grow during the run.
+        """
+        generator = torch.Generator().manual_seed(batch.seed)
+        try:
+            with torch.enable_grad():
+                outputs, terms = self.one(batch, quantizer), []
+                for x in View(outputs, self.vocabularies)(outputs).values():
+                    signs = torch.randint(2, x.shape, generator=generator, device="cpu") * 2 - 1
+                    terms.append((x * (signs * weights_of_parts(x)).float().to(x.device)).sum())
+                return torch.autograd.grad(sum(terms), leaves, allow_unused=True)
+        except (RuntimeError, TypeError, ValueError):  # no_grad, an op without one, or no memory
+            return None
+        finally:
+            self.reshard()
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            if self._sharded:  # the others may be waiting inside a forward
+                raise
+            failure = error
+        finally:
+            self.reshard()
+        raise_on_all(failure, self.workers, self.device)
+
+    def reshard(self) -> None:
+        if self._sharded:
+            shards.reshard(self.model)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's ``value``, whose tensors must be on the CPU."""
+        return self.workers.gather(value, self.device)
+
+    def sample(self, number: int) -> Batch:
+        """The first few samples of a tuning batch, the same on all workers."""
+        seed = self.tuning.seeds[number]
+        if seed not in self._samples:
+            whole = self._from_its_owner(seed)
+            self._samples[seed] = Batch(cut_short(whole.call) or whole.call, seed)
+            try:
+                self.one(self._samples[seed], Onlooker())
+            except Exception:  # its first axis is not that of the samples
+                self._samples[seed] = whole
+            self.reshard()
+        return self._samples[seed]
+
+    def _from_its_owner(self, seed: int) -> Batch:
+        own = next((batch for batch in self.tuning.own if batch.seed == seed), None)
+        if not self.workers.together:
+            assert own is not None
+            return own
+        sent = own and (
+            trees.map_tensors(Tensor.cpu, own.call),
+            [x.is_cpu for x in trees.tensors(own.call)],
+        )
+        call, on_cpu = next(filter(None, self.gather(sent)))
+        stays = iter(on_cpu)
+        return Batch(
+            trees.map_tensors(lambda x: x if next(stays) else x.to(self.device), call), seed
+        )
+
+
+def exact_sum_device(device: torch.device) -> torch.device:
+    """Where to keep a float64 sum, which Apple's GPUs cannot."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def doubled(x: Tensor) -> Tensor:
+    """Sums over batches are in float64, so that their order does not show in float32."""
+    return x.to(exact_sum_device(x.device)).double()

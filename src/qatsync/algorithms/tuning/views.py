@@ -1,0 +1,60 @@
+"""The part of a model's outputs that ``tune`` measures errors on."""
+
+from collections.abc import Callable, Collection
+
+from torch import Tensor
+
+from qatsync.algorithms.output_error import Outputs
+from qatsync.formats.reference import widened
+from qatsync.planning.plan import Plan
+
+_SMALLEST_VOCABULARY, _LIKELY_TOKENS = 4096, 64
+_MOST_VALUES = 2**20  # of one output of one batch
+
+
+class View:
+    """What counts of one batch's outputs, as a linear function of them."""
+
+    def __init__(self, exact: Outputs, vocabularies: Collection[int]) -> None:
+        self._parts = {
+            name: (x.shape, _view_of(x.detach(), vocabularies)) for name, x in exact.items()
+        }
+
+    def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
+        return {
+            name: view(outputs[name])
+            for name, (shape, view) in self._parts.items()
+            if name in outputs and outputs[name].shape == shape
+        }
+
+
+def vocabularies(plan: Plan) -> set[int]:
+    """An output as wide as one of these layers is taken for a language model's logits."""
+    nodes = (node for key, node in plan.graph.nodes.items() if key in plan.graph.ends)
+    shapes = (node.weight_shape for node in nodes if len(node.weight_shape or ()) == 2)
+    return {size for shape in shapes for size in shape or () if size >= _SMALLEST_VOCABULARY}
+
+
+def _view_of(exact: Tensor, vocabularies: Collection[int]) -> Callable[[Tensor], Tensor]:
+    if exact.dim() > 1 and exact.shape[-1] in vocabularies:
+        return _likely_tokens(exact)
+    if exact.numel() <= _MOST_VALUES:
+        return lambda x: x
+    longest = max(range(exact.dim()), key=exact.size)
+    index = (*[slice(None)] * longest, slice(None, None, -(-exact.numel() // _MOST_VALUES)))
+    return lambda x: x[index]
+
+
+def _likely_tokens(exact: Tensor) -> Callable[[Tensor], Tensor]:
+    """Nearly all logits are of tokens that never come, and a shift of all changes nothing.
+
+    The squared error of this view is twice the KL divergence, to second order.
+    """
+    logits, tokens = exact.topk(_LIKELY_TOKENS)
+    chances = widened(logits).softmax(-1).nan_to_num(0.0)
+
+    def view(x: Tensor) -> Tensor:
+        x = widened(x.gather(-1, tokens)).where(chances > 0, 0.0)
+        return ((x - (x * chances).sum(-1, keepdim=True)) * chances.sqrt()).flatten()
+
+    return view

@@ -1,0 +1,74 @@
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+
+import qatsync
+from qatsync.algorithms.tuning.views import View
+from tests.language.helpers import EXAMPLE, VOCABULARY, error, logits, tiny
+from tests.tune.helpers import assert_same_state, codes, with_outliers
+
+
+def text(count):
+    """Of a dozen different tokens, since a layer's inputs are far from white in real text too."""
+    return 3 + 7 * torch.randint(12, (count, 16))
+
+
+def _with_outliers(**settings):
+    model = tiny(**settings)
+    block = model.model.layers[0]
+    with_outliers(block.mlp.up_proj, [block.mlp.down_proj], 30.0)
+    return model
+
+
+def _tuned(plain, recipe, target):
+    model = qatsync.prepare(copy.deepcopy(plain), EXAMPLE, recipe, target=target)
+    before = copy.deepcopy(model)
+    batches = [{"input_ids": ids} for ids in text(40).split(8)]
+    return model, before, qatsync.tune(model, batches, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target"),
+    [("w4a16", "llama.cpp"), ("w8a8", "vllm"), ("nvfp4", "vllm"), ("mxfp4", "vllm")],
+)
+def test_each_format_is_tuned_through_its_own_scales(recipe, target):
+    plain, test = _with_outliers(tie_word_embeddings=True), text(8)
+    model, before, _ = _tuned(plain, recipe, target)
+    exact = logits(plain, test)
+    assert error(logits(model, test), exact) < 0.6 * error(logits(before, test), exact)
+    assert torch.equal(model.lm_head.weight, plain.lm_head.weight)
+    for weight in qatsync.quantized_weights(model):
+        assert weight.input_factors is None
+        assert torch.equal(weight.format.representable(weight.scales), weight.scales)
+
+
+@pytest.mark.filterwarnings("ignore:qatsync.*no tokenizer")
+def test_the_file_has_the_tuned_model(tmp_path):
+    model, _, _ = _tuned(_with_outliers(), "w4a16", "vllm")
+    qatsync.export(model, EXAMPLE, tmp_path / "model")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert error(logits(loaded), logits(model)) < 1e-5
+
+
+def test_an_adapter_is_rounded_with_its_layer_and_trains_on():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    plain, test = peft.get_peft_model(_with_outliers(), config).eval(), text(8)
+    model, before, _ = _tuned(plain, "int4-weight-only", "onnxruntime")
+    exact, tuned = logits(plain, test), logits(model, test)
+    assert error(tuned, exact) < 0.6 * error(logits(before, test), exact)
+    trained = model.train()(input_ids=test).logits
+    assert error(trained, tuned) < 1e-4
+    before.load_state_dict(model.state_dict())
+    assert_same_state(codes(before), codes(model))
+
+
+def test_a_language_models_error_is_its_kl_divergence():
+    exact = 8 * torch.randn(2, 5, 10 * VOCABULARY).double()
+    other = exact + 0.01 * torch.randn_like(exact) + 5
+    view = View({"": exact}, {exact.shape[-1]})
+    squared = (view({"": other})[""] - view({"": exact})[""]).square().sum().item()
+    divergence = qatsync.distillation_loss(other, exact).item()
+    assert squared / 10 == pytest.approx(2 * divergence, rel=0.03)
