@@ -25,3 +25,20 @@ def commit(ranges: Tensor, updates: Tensor, new: Tensor, seen: Tensor, momentum:
     moved = torch.where(outright[:, None], new, torch.lerp(ranges, new, momentum))
     ranges.copy_(torch.where(seen[:, None], moved, ranges))
     updates.add_(seen)
+
+
+def commit_observed(
+    ranges: Tensor,
+    updates: Tensor,
+    pending: Tensor,
+    observed: Tensor,
+    limits: Tensor,
+    momenta: Tensor,
+    overflowed: Tensor | None,
+) -> None:
+    """Commit ``observed``, which has all workers' ``pending``, unless the step has overflowed."""
+    new, seen = spans(observed, limits)
+    if overflowed is not None:
+        seen &= overflowed == 0
+    commit(ranges, updates, new, seen, momenta)
+    pending.masked_fill_(seen[:, None], NOTHING)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
+from qatsync.backends.commit import commit_observed
 from qatsync.distributed import relay, shards
 from qatsync.formats import learned, ranges
 from qatsync.runtime import changes, state_dict
@@ -66,11 +67,8 @@ def _commit(root: Root, overflowed: Tensor | None = None) -> None:
         _take_deltas(root, deltas)
     if not state.plan.sites:
         return
-    new, seen = ranges.spans(pending, root._qatsync_limits)
-    if overflowed is not None:
-        seen &= overflowed.to(seen.device) == 0
-    ranges.commit(root.qatsync_ranges, root.qatsync_updates, new, seen, root._qatsync_momenta)
-    root._qatsync_pending.masked_fill_(seen[:, None], ranges.NOTHING)
+    tables = root.qatsync_ranges, root.qatsync_updates, root._qatsync_pending
+    commit_observed(*tables, pending, root._qatsync_limits, root._qatsync_momenta, overflowed)
     if root._qatsync_provisional and state.quantizer is not None and _is_training(root):
         root._qatsync_provisional = False
 
