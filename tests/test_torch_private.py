@@ -374,9 +374,9 @@ def test_the_functions_that_are_being_traced():
 
 def test_what_cuda_graphs_ask_of_autograd():
     seen, x = [], torch.ones(1, requires_grad=True)
-    assert not private.has_tensor_hooks(x)
+    assert not private.tensor_hooks(x)
     x.register_hook(lambda _: seen.append(private.backward_keeps_graph()))
-    assert private.has_tensor_hooks(x)
+    assert private.tensor_hooks(x)
     for keep in (True, False):
         x.sum().backward(retain_graph=keep)
     assert seen == [True, False]

@@ -1,5 +1,6 @@
 """Every private torch API that qatsync uses. tests/test_torch_private.py checks each one."""
 
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -89,6 +90,16 @@ def has_global_hooks() -> bool:
 def is_fsdp_managed(module: torch.nn.Module) -> bool:
     """Whether either version of FSDP manages the module's parameters."""
     return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def current_gpu() -> int:
+    """``torch.cuda.current_device``, at a fifth of the cost."""
+    return torch._C._cuda_getDevice()
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd.Function's ``apply``, without the Python that serves only torch.func."""
+    return super(torch.autograd.Function, function).apply
 
 
 def backward_of(ctx: Any) -> Any:
@@ -193,8 +204,7 @@ def versions_or_zeros(tensors: Sequence[torch.Tensor | None]) -> list[int]:
     return [0 if tensor is None else tensor._version for tensor in tensors]
 
 
-def has_tensor_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+tensor_hooks = operator.attrgetter("_backward_hooks")
 
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
@@ -250,6 +260,7 @@ def top_saved_tensors_hooks() -> tuple[Any, Any] | None:
 push_saved_tensors_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensors_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 in_functorch_transform = torch._C._are_functorch_transforms_active
 outside_functorch = torch._C._DisableFuncTorch

@@ -9,11 +9,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import qatsync
-from qatsync.backends.triton import many_weights
+from qatsync.backends.triton import eager_sites, many_weights
 from qatsync.runtime.gpu_forward import GpuForward
-from tests.models import relative_error
 
 pytestmark = pytest.mark.runs("many_weights._forward")
+SLOW = pytest.mark.slow
 WEIGHTS_ONLY = qatsync.Recipe(activations=None)
 
 
@@ -23,6 +23,7 @@ def _short_tables(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(many_weights, "MOST_LAYERS", 3)
         monkeypatch.setattr(many_weights, "_LAYERS", tl.constexpr(3))
+        monkeypatch.setattr(eager_sites.EagerSites, "bias_rows", lambda _, x, w: 2 * (len(w) == 8))
 
 
 class Net(nn.Module):
@@ -53,7 +54,7 @@ def compare(monkeypatch):
     """``step(model)`` must do the same on its second call, with the shortcuts and without."""
 
     def second_step(model, step):
-        model(torch.ones(2, 3, 5, 5, device=model.qatsync_ranges.device))
+        model(torch.ones(2, 5, 5, 3, device=model.qatsync_ranges.device).movedim(-1, 1))
         returned = step(model)
         gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
         return returned, gradients, model.state_dict(), model._qatsync_pending
@@ -89,29 +90,39 @@ def test_all_weights_take_one_launch_each_way(device, compare, paths, frozen, re
     assert others == ["many_weights._forward", "many_weights._backward"]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("recipe", ["int8", "w4a4"])
-def test_a_real_network_under_autocast(device, monkeypatch, paths, frozen, recipe):
-    import torchvision
+class Wide(nn.Module):
+    """With channels enough for a quantizer to add the bias: after a clamp, and after a norm."""
 
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    x = torch.randn(8, 64, 64, 3, device=device).movedim(-1, 1)
-    model = torchvision.models.resnet50().to(device, memory_format=torch.channels_last)
-    qatsync.prepare(model, x, recipe)
-    torch.optim.swa_utils.update_bn([x], model)
-    qatsync.freeze(model, ranges=False, batch_norm=frozen)
-    model, results = copy.deepcopy(model), []
-    for _ in range(2):
-        model.zero_grad()
+    def __init__(self, inplace):
+        super().__init__()
+        self.first, self.norm = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)
+        self.second = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8))
+        self.relu, self.last, self.peeks = nn.ReLU(inplace), nn.Conv2d(8, 1, 1), False
+
+    def forward(self, x):
+        normalised = self.norm(self.first(x))
+        early = normalised.mean() if self.peeks == "before" else 0
+        y = self.last(self.second(self.relu(normalised)))
+        return y + early + (normalised.mean() if self.peeks == "after" else 0)
+
+
+@pytest.mark.runs("eager_sites._backward")
+@pytest.mark.parametrize(
+    ("inplace", "peeks"),
+    [
+        (True, "after"),
+        *(pytest.param(*case, marks=SLOW) for case in [(False, "after"), (True, "before")]),
+    ],
+)
+def test_a_quantizer_adds_the_folded_bias(device, compare, paths, inplace, peeks):
+    def step(model):
+        model.peeks = peeks
         paths.clear()
-        with torch.autocast(device, torch.bfloat16):
-            output = model(x)
-        results.append((backward(output), [parameter.grad for parameter in model.parameters()]))
-    assert paths.count("many_weights._forward") == paths.count("many_weights._backward") == 5
-    (expected, wanted), (actual, found) = results
-    assert torch.equal(actual, expected)
-    assert max(map(relative_error, found, wanted)) < 1e-3
+        return backward(model(x))
+
+    model, x = prepared(device, Wide(inplace), recipe="int8")
+    compare(model, step)
+    assert paths.count("eager_sites._backward") == (1 if peeks == "before" else 2)
 
 
 def test_only_what_trains_gets_a_gradient(device, compare):
@@ -203,13 +214,14 @@ def test_weights_that_move_in_memory_before_backward(device, compare):
     compare(model, step)
 
 
-def test_a_gradient_penalty(device, compare):
+@pytest.mark.parametrize("wide", [False, pytest.param(True, marks=SLOW)])
+def test_a_gradient_penalty(device, compare, wide):
     def step(model):
-        wanted = [x.requires_grad_(), model.first[0].weight, model.second[1].weight]
+        wanted = [x.requires_grad_(), next(model.first.parameters()), *model.second[1].parameters()]
         slopes = torch.autograd.grad(model(x).square().sum(), wanted, create_graph=True)
         sum(slope.square().mean() for slope in slopes).backward()
 
-    model, x = prepared(device, Net())
+    model, x = prepared(device, Wide(True), recipe="int8") if wide else prepared(device, Net())
     compare(model, step, 1e-3)
 
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qatsync
 from qatsync.backends import dispatch
+from qatsync.interception import modes
 from tests.models import Residual
 
 
@@ -123,17 +124,49 @@ def test_generate_rounds_once_whatever_is_a_parameter_or_a_part_of_one(roundings
     assert "generate" not in vars(qatsync.unprepare(model) or model)
 
 
-def test_a_language_model_generates_the_same_tokens(roundings):
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_language_model_generates_the_same_logits(roundings, lora):
+    import peft
     import transformers
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
     model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(50, (1, 4))
     qatsync.prepare(model, {"input_ids": prompt}, "int4-weight-only")
+    if lora:
+        peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).eval()
     options = {"min_new_tokens": 5, "max_new_tokens": 5, "pad_token_id": 0}
-    tokens, once = model.generate(prompt, **options), len(roundings)
-    assert torch.equal(type(model).generate(model, prompt, **options), tokens)
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    logits, once = model.generate(prompt, **options).logits, len(roundings)
+    expected = type(model).generate(model, prompt, **options).logits
+    torch.testing.assert_close(logits, expected, rtol=0, atol=0)
     assert len(roundings) == 6 * once
+
+
+@torch.no_grad()
+def test_later_forwards_need_no_frames_and_still_follow_changes():
+    def in_float():
+        with qatsync.disabled(model):
+            return model(x)
+
+    def under_autocast():
+        with torch.autocast("cpu"):
+            return model(x)
+
+    x, seen = torch.randn(3, 64), []
+    model = nn.Sequential(nn.Linear(64, 2100), nn.Tanh(), nn.Linear(2100, 4)).eval()
+    qatsync.prepare(model, x, "int4-weight-only")
+    with torch.enable_grad():
+        expected = model(x), under_autocast(), in_float()
+    model[1].register_forward_hook(lambda *_: seen.append(modes.current() is None))
+    with qatsync.cached(model):
+        for _ in range(4):
+            assert torch.equal(model(x), expected[0])
+        assert seen == [False, False, True, True]
+        assert torch.equal(under_autocast(), expected[1])
+        model[2].weight.neg_(), model[2].bias.neg_()
+        assert torch.equal(model(x), -expected[0])
+        assert torch.equal(in_float(), -expected[2])
 
 
 def test_misuse():

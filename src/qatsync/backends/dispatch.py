@@ -1,7 +1,6 @@
 """Fake quantization by the fastest route: Triton, a shortcut on the CPU, or the reference."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from qatsync.backends.opaque import kernels
 from qatsync.backends.sums import is_channels_last
 from qatsync.backends.triton.layout import is_dense, result_dtype
 from qatsync.formats import reference
-from qatsync.formats.integer import Integer
 from qatsync.formats.learned import GAIN
 from qatsync.formats.reference import Clamp, Norm, clamped
 from qatsync.formats.scaled import ActivationFormat, StoredScales, WeightFormat
@@ -93,28 +91,6 @@ def activation(
         steps = compiled.steps(ranges, row, fmt)
     y = reference.round_to(x, steps, fmt.number, log_scale_delta, clamp)
     return x.copy_(y) if in_place else y
-
-
-class SitesOnGpu:
-    """``activation`` for tables that are known to suit the kernels, with fewer questions asked."""
-
-    def __init__(self, ranges: Tensor, pending: Tensor | None) -> None:
-        self._ranges, self._pending, self._device = ranges, pending, ranges.get_device()
-        self._fake_quantize = kernels("activation").fake_quantize
-
-    def activation(
-        self, x: Tensor, row: int, fmt: ActivationFormat, clamp: Clamp | None, in_place: bool
-    ) -> Tensor | None:
-        """None for any tensor or format but the usual ones."""
-        number: Any = fmt.number
-        if type(fmt) is not ActivationFormat or type(number) is not Integer:
-            return None
-        if fmt.learned or fmt.dynamic_dims or type(x) is not Tensor:
-            return None
-        if x.dtype not in _KERNEL_DTYPES or x.get_device() != self._device or not x.numel():
-            return None
-        tables, ends = (self._ranges, self._pending), (number.qmin, number.qmax)
-        return self._fake_quantize(x, *tables, row, *ends, clamp, in_place, None, 1.0)
 
 
 def fused_silu(

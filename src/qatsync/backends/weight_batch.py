@@ -1,6 +1,5 @@
 """The weights of several layers, rounded by one launch and one node of autograd."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
+from qatsync.backends.opaque import kernels
 from qatsync.formats import reference
 from qatsync.formats.scaled import StoredScales, WeightFormat
 
 Maybe = Tensor | None
 PER_LAYER = 6  # tensors: the weight and bias, and the norm's mean, variance, gamma and beta
+_PLAIN = {Tensor, nn.Parameter, type(None)}
 _ALIGNMENT = 64  # elements; cuDNN's faster kernels need aligned weights
 
 
@@ -24,6 +25,7 @@ class Rounding(NamedTuple):
     ratio: Maybe
     pinned: Maybe
     first_delta: int  # where its log-scale deltas start among all
+    bias_rows: int  # if not 0, the folded bias comes as a matrix of so many equal rows
 
 
 def takes(tensors: Sequence[Any], rounding: Rounding, device: torch.device) -> bool:
@@ -38,7 +40,7 @@ def takes(tensors: Sequence[Any], rounding: Rounding, device: torch.device) -> b
         and all(v.shape == weight.shape[:1] for v in vectors)
         and all(t.dtype == torch.float32 and t.device == device for t in (weight, *vectors))
         # A hook would be called with None if its layer turned out not to be used.
-        and not any(map(private.has_tensor_hooks, (weight, *vectors)))
+        and not any(map(private.tensor_hooks, (weight, *vectors)))
     )
 
 
@@ -48,23 +50,31 @@ def takes_deltas(deltas: Tensor, device: torch.device) -> bool:
 
 def signature(tensors: Sequence[Any]) -> list[Any]:
     """While this stays the same, so do ``takes`` and a ``Layout``."""
-    kinds, hooks = (Tensor, nn.Parameter), private.has_tensor_hooks
-    return [
-        (t.data_ptr(), t.dtype, t.requires_grad, hooks(t)) if type(t) in kinds else type(t)
-        for t in tensors
-    ] + [(w.shape, w.stride()) for w in tensors[::PER_LAYER] if w is not None]
+    kinds = list(map(type, tensors))
+    if not _PLAIN.issuperset(kinds):
+        return kinds
+    present, weights = [t for t in tensors if t is not None], tensors[::PER_LAYER]
+    layouts = [(w.shape, w.stride()) for w in weights if w is not None]
+    hooks = any(map(private.tensor_hooks, present))
+    return [kinds, _addresses(present), [t.dtype for t in present], layouts, hooks]
+
+
+def _addresses(tensors: Sequence[Any]) -> list[int]:
+    return [t.data_ptr() for t in tensors if t is not None]
 
 
 class Layout:
     """The kernels' tables for some layers, and where their results lie in one flat tensor."""
 
     def __init__(self, tensors: Sequence[Any], roundings: Sequence[Rounding]) -> None:
-        self.kernels = importlib.import_module("qatsync.backends.triton.many_weights")
+        self.kernels = kernels("many_weights")
         self.signature, self.roundings = signature(tensors), roundings
+        self.addresses = _addresses(tensors)
         self.channels = self.size = 0
         self.learns = any(rounding.ratio is not None for rounding in roundings)
         self.matrices: list[tuple[Any, ...]] = []  # for each layer, the arguments of as_strided
         self.vectors: list[list[tuple[Any, ...]]] = []  # three for a layer that folds
+        self.shifts: list[tuple[Any, ...] | None] = []
         self.memory_formats = [
             torch.contiguous_format if weight.is_contiguous() else torch.channels_last
             for weight in tensors[::PER_LAYER]
@@ -80,12 +90,15 @@ class Layout:
         self.matrices.append((weight.shape, weight.stride(), matrix))
         starts = [] if rounding.eps is None else range(vectors, vectors + 3 * channels, channels)
         self.vectors.append([((channels,), (1,), start) for start in starts])
+        rows = rounding.bias_rows
+        shift = ((rows, channels), (0, 1), vectors) if rows else ((channels,), (1,), vectors)
+        self.shifts.append(None if rounding.eps is None else shift)
         sources = rounding.ratio, rounding.pinned, *tensors
         return [
             *(self.channels, weight.numel() // channels, int(rounding.format.number.qmax)),
             self.kernels.float_bits(rounding.eps or 0.0),
             *(0 if source is None else source.data_ptr() for source in sources),
-            *(matrix, vectors, rounding.first_delta),
+            *(matrix, vectors, rounding.first_delta, max(rows, 1)),
         ]
 
     def _reserve(self, elements: int) -> int:
@@ -100,26 +113,28 @@ def by_layer(items: Sequence[Any], each: int = PER_LAYER) -> list[Sequence[Any]]
 
 class _RoundAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layout: Layout, dtype: torch.dtype, deltas: Maybe, *tensors: Any) -> Any:
+    def forward(ctx: Any, settings: tuple[Any, ...], deltas: Maybe, *tensors: Any) -> Any:
+        layout, dtype, versions = settings
         flat = tensors[0].new_empty(layout.size, dtype=dtype)
         layout.kernels.forward(flat, layout.table, layout.channels)
         view, constants = flat.as_strided, []
         results: list[Any] = []
         learns = deltas is not None and deltas.requires_grad
-        needs = by_layer(ctx.needs_input_grad[3:])
+        needs = by_layer(ctx.needs_input_grad[2:])
         for index, (weight, bias, _, _, gamma, beta) in enumerate(needs):
-            vectors = layout.vectors[index]
-            results += view(*layout.matrices[index]), view(*vectors[0]) if vectors else None
+            shift = layout.shifts[index]
+            results += view(*layout.matrices[index]), view(*shift) if shift else None
             if not (weight or gamma or (learns and layout.roundings[index].ratio is not None)):
                 constants.append(results[-2])
-            if vectors and not (bias or gamma or beta):
+            if shift and not (bias or gamma or beta):
                 constants.append(results[-1])
         ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
         # Separate backwards may each pass through some of the layers, and autograd would free what
         # is saved at the first. So backward reads its own list; saving only tells hooks of it.
-        ctx.save_for_backward(*tensors)
-        ctx.given = layout, deltas, tensors, private.versions_or_zeros(tensors)
+        if private.top_saved_tensors_hooks() is not None:
+            ctx.save_for_backward(*tensors)
+        ctx.given = layout, deltas, tensors, versions
         return tuple(results)
 
     @staticmethod
@@ -129,8 +144,8 @@ class _RoundAll(torch.autograd.Function):
         used = [grad is not None or shift is not None for grad, shift in pairs]
         if (now := private.versions_or_zeros(tensors)) != before:
             _check_unchanged(layout, used, before, now)
-        if torch.is_grad_enabled() or signature(tensors) != layout.signature or not any(used):
-            return None, None, *_by_reference(layout, deltas, tensors, pairs)
+        if torch.is_grad_enabled() or _addresses(tensors) != layout.addresses or not any(used):
+            return None, *_by_reference(layout, deltas, tensors, pairs)
         flat, grad_deltas = _launch_backward(layout, deltas, tensors[0], pairs)
         view, results = flat.as_strided, []
         for (grad, _), matrix, vectors, is_used, needs in zip(
@@ -138,7 +153,7 @@ class _RoundAll(torch.autograd.Function):
             layout.matrices,
             layout.vectors,
             used,
-            by_layer(ctx.needs_input_grad[3:]),
+            by_layer(ctx.needs_input_grad[2:]),
             strict=True,
         ):
             results.append(view(*matrix) if needs[0] and grad is not None else None)
@@ -148,7 +163,10 @@ class _RoundAll(torch.autograd.Function):
                 results += view(*gamma) if needs[4] else None, view(*beta) if needs[5] else None
             else:
                 results += [None] * (PER_LAYER - 1)
-        return None, None, grad_deltas, *results
+        return None, grad_deltas, *results
+
+
+_round_all = private.bare_apply(_RoundAll)
 
 
 def _launch_backward(
@@ -172,7 +190,7 @@ def _launch_backward(
 def _check_unchanged(layout: Layout, used: list[bool], before: list[int], now: list[int]) -> None:
     """As autograd does for what a backward reads. A plain rounding's reads nothing."""
     layers = zip(layout.roundings, used, by_layer(before), by_layer(now), strict=True)
-    for (_, eps, ratio, pinned, _), is_used, old, new in layers:
+    for (_, eps, ratio, pinned, *_), is_used, old, new in layers:
         if is_used and old != new and not (eps is None and ratio is None and pinned is None):
             raise RuntimeError(
                 "qatsync: a weight or batch norm that is needed for gradient computation has been "
@@ -189,7 +207,7 @@ def _by_reference(
         # Views, since layers may share a tensor, and each of its uses has a gradient.
         sources: list[Any] = [None if t is None else t.view_as(t) for t in (deltas, *tensors)]
         ends = [
-            (result.to(grad.dtype), grad)
+            (result.to(grad.dtype).expand_as(grad), grad)
             for own, how, pair in zip(by_layer(sources[1:]), layout.roundings, pairs, strict=True)
             for result, grad in zip(_reference(own, how, sources[0]), pair, strict=True)
             if grad is not None
@@ -204,7 +222,7 @@ def _by_reference(
 
 
 def _reference(tensors: Sequence[Any], rounding: Rounding, deltas: Any) -> tuple[Any, Any]:
-    (weight, bias, *statistics), (fmt, eps, ratio, pinned, first) = tensors, rounding
+    (weight, bias, *statistics), (fmt, eps, ratio, pinned, first, _) = tensors, rounding
     delta = None if ratio is None else deltas[first : first + len(ratio)]
     stored = None if ratio is None and pinned is None else StoredScales(ratio, delta, pinned)
     norm = None if eps is None else reference.Norm._make([*statistics, eps])
@@ -212,7 +230,7 @@ def _reference(tensors: Sequence[Any], rounding: Rounding, deltas: Any) -> tuple
 
 
 def rounded(
-    layout: Layout, dtype: torch.dtype, deltas: Maybe, tensors: Sequence[Maybe]
+    layout: Layout, dtype: torch.dtype, deltas: Maybe, tensors: Sequence[Maybe], versions: list[int]
 ) -> list[Sequence[Any]]:
     """Each layer's weight, and its folded bias or None. See ``reference.layer_parameters``."""
-    return by_layer(_RoundAll.apply(layout, dtype, deltas, *tensors), 2)
+    return by_layer(_round_all((layout, dtype, versions), deltas, *tensors), 2)

@@ -1,7 +1,7 @@
 """What a plan says about one op. All of it is immutable."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
@@ -52,6 +52,12 @@ class WeightSite:
     # multiplied and the weight divided by it before either is rounded, which evens out outliers.
     factors: Stretch | None = None
 
+    @property
+    def only_rounds(self) -> bool:
+        """Whether it asks for nothing but a rounded weight, which is all that shortcuts give."""
+        bare = WeightSite(self.name, self.format, self.shape, self.sources)
+        return replace(self, clips=None, pinned=None) == bare
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -60,6 +66,7 @@ class Fold:
     up: int
     path: tuple[str, ...]
     any_spelling: bool = False  # whether it may be any module, and ``x * factor + shift`` too
+    clamp: str | None = None  # the module beside the norm that alone reads it, and quantizes
 
 
 @dataclass(frozen=True)

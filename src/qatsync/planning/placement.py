@@ -261,7 +261,15 @@ class _Placement:
         if between & self._checkpointing:
             return None
         path = tuple(filter(None, name[len(owner) :].split(".")))
-        return Fold(len(key.path) - depth, path, any_spelling=self.selection.placement > 1)
+        return Fold(len(key.path) - depth, path, self.selection.placement > 1, self._clamp(norm))
+
+    def _clamp(self, norm: Key) -> str | None:
+        user = self.selection.only_user(norm)
+        if user is None or user.kind not in ("relu", "hardtanh") or not (user.path and norm.path):
+            return None
+        if user not in self.selection.outputs or user.path[:-1] != norm.path[:-1]:
+            return None
+        return module_of(user.path).removeprefix(module_of(user.path[:-1])).lstrip(".")
 
 
 def _recipe(settled: Recipe | str | None) -> Recipe | None:

@@ -1,6 +1,7 @@
 """What planning decided. All of it is immutable, and shared between copies of a model."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 from uuid import uuid4
 
@@ -84,6 +85,11 @@ class Plan(Shared):
     recipes: dict[str, Recipe | None]  # for each module with an op
     causes: dict[str, set[str]]  # for each site: the modules whose recipes put it there
     token: str = field(default_factory=lambda: uuid4().hex)  # tells plans apart in warnings
+
+    @cached_property
+    def rounds_only_weights(self) -> bool:
+        """Whether no op quantizes an activation, or folds a norm."""
+        return all(op == OpPlan(op.name, weight=op.weight) for op in self.ops.values())
 
     @property
     def learns_scales(self) -> bool:

@@ -94,7 +94,8 @@ def _layer_of(frame: ModuleCall, x: Any) -> DeferredLayer | None:
     else:
         owner = _holder(frame, x)
         layer = None if owner is None or owner.traced_layer is None else owner.traced_layer[1]
-    return layer if layer is not None and layer.modes == modes_for(layer.call.input) else None
+    can_fold = type(layer) is DeferredLayer and layer.modes == modes_for(layer.input)
+    return layer if can_fold else None
 
 
 def _holder(frame: ModuleCall, x: Any) -> ModuleCall | None:

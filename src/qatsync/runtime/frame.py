@@ -185,13 +185,22 @@ class Frame(ModuleCall):
     def scope_of(self, child: ModulePlan) -> Scope:
         if torch.compiler.is_compiling() or private.may_be_checkpointed():
             self.look_around()
-        series = self.table.children.get(child.name)
-        if series is None:
+        if child.name not in self.table.children:
             return child.scope
+        scope = self.next_scope(child)
+        self.count_child(child)
+        return scope
+
+    def next_scope(self, child: ModulePlan) -> Scope:
+        """For a child that this table lists."""
+        return (
+            self.table.children[child.name].at(self.counts.get(f"{child.name}()", 0)) or child.scope
+        )
+
+    def count_child(self, child: ModulePlan) -> None:
         # Not counting a child that has one use keeps a checkpoint around it free of side effects.
-        if len(series.items) == 1:
-            return series.items[0] or child.scope
-        return series.at(self._count(f"{child.name}()")) or child.scope
+        if len(self.table.children[child.name].items) != 1:
+            self._count(f"{child.name}()")
 
     def look_around(self) -> bool:
         """Walk the stack, to attach to activation checkpoints. True if a hook is calling.

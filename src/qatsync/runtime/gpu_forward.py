@@ -4,13 +4,14 @@ What holds for all of its layers is looked up once, and what they can share is d
 """
 
 import weakref
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from qatsync import _torch_private as private
 from qatsync.backends import dispatch
+from qatsync.backends.opaque import kernels
 from qatsync.formats.reference import Clamp
 from qatsync.ops.sites import ActivationSite
 from qatsync.runtime.lookahead import Lookahead, Schedule
@@ -18,8 +19,16 @@ from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.state import Root
 from qatsync.runtime.statistics_backup import Buffers, StatisticsBackup
 
-# What each model's last forward did. Neither part refers to a module.
-_last: weakref.WeakKeyDictionary[Root, tuple[Schedule, list[Buffers]]] = weakref.WeakKeyDictionary()
+
+class _Memory(NamedTuple):
+    """What a forward leaves for the next. None of it refers to a module."""
+
+    schedule: Schedule | None
+    norms: list[Buffers]
+    launchers: dict[Any, Any]
+
+
+_last: weakref.WeakKeyDictionary[Root, _Memory] = weakref.WeakKeyDictionary()
 
 
 def keeps_saved_tensors(pack: Any) -> Any:
@@ -50,12 +59,12 @@ class GpuForward:
 
     def __init__(self, root: Root) -> None:
         state, ranges = root._qatsync, root.qatsync_ranges
-        schedule, norms = _last.get(root, (None, []))
+        schedule, norms, launchers = _last.get(root) or _Memory(None, [], {})
         self._root, self._device_type = root, ranges.device.type
         self.weights, self.statistics = Lookahead(root, schedule), StatisticsBackup(norms, ranges)
         self.has_own_statistics = not (state.workers.together or state.frozen_batch_norm)
         pending = None if state.frozen_ranges else root._qatsync_pending
-        self._sites = dispatch.SitesOnGpu(ranges, pending)
+        self.sites = kernels("eager_sites").EagerSites(ranges, pending, launchers)
 
     def quantize(
         self, site: ActivationSite, x: Tensor, clamp: Clamp | None, in_place: bool
@@ -63,7 +72,7 @@ class GpuForward:
         """None leaves it to the quantizer."""
         if private.in_functorch_transform() or private.in_dual_level():
             return None
-        return self._sites.activation(x, site.row, site.format, clamp, in_place)
+        return self.sites.activation(x, site.row, site.format, clamp, in_place)
 
     def autocast_dtype(self) -> torch.dtype | None:
         kind = self._device_type
@@ -72,4 +81,5 @@ class GpuForward:
     def close(self) -> None:
         self.statistics.restore()
         self.weights.close()
-        _last[self._root] = self.weights.next_schedule(), self.statistics.asked
+        schedule = self.weights.next_schedule()
+        _last[self._root] = _Memory(schedule, self.statistics.asked, self.sites.launchers)

@@ -13,15 +13,16 @@ from qatsync import _torch_private as private
 from qatsync.distributed.shards import is_zero3
 from qatsync.formats.reference import Clamp, Norm
 from qatsync.ops.base import LayerCall
-from qatsync.ops.sites import OpPlan
+from qatsync.ops.sites import ActivationSite, OpPlan
 from qatsync.ops.table import OPS
-from qatsync.planning.plan import Table
+from qatsync.planning.plan import ModulePlan
 from qatsync.runtime import folding
 from qatsync.runtime.changes import note_trained
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.gpu_forward import GpuForward, is_ordinary
 from qatsync.runtime.lookahead import Source
-from qatsync.runtime.stand_in import DeferredLayer, StandIn
+from qatsync.runtime.stand_in import DeferredBias, DeferredLayer, StandIn
+from qatsync.runtime.state import Root
 
 _RELU = 0.0, float("inf")
 _CONV: Any = OPS[F.conv2d]
@@ -59,7 +60,9 @@ def _norm(caller: Frame, gpu: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Te
     if mean is None or var is None or "weight" not in own or "bias" not in own:
         return None
     norm = Norm(mean, var, own["weight"], own["bias"], m.eps)
-    y = _live(gpu, m, norm, x) if m.training else _folded(gpu, m, norm, x)
+    if not m.training:
+        return _folded(caller, gpu, m, plan.output, norm, x)
+    y = _live(gpu, m, norm, x)
     return y if y is None or plan.output is None else caller.quantize(plan.output, y)
 
 
@@ -74,55 +77,87 @@ def _live(gpu: GpuForward, m: Any, norm: Norm, x: Tensor) -> Tensor | None:
     return F.batch_norm(x, *norm[:4], True, momentum, norm.eps)
 
 
-def _folded(gpu: GpuForward, m: Any, norm: Norm, x: Tensor) -> Tensor | None:
+def _folded(
+    caller: Frame, gpu: GpuForward, m: Any, site: ActivationSite | None, norm: Norm, x: Tensor
+) -> Tensor | None:
     layer = x.unread_layer() if type(x) is StandIn else None
     if layer is None or layer.parameters is None or layer.modes != (True, gpu.autocast_dtype()):
         return None
     call: Any = layer.call
     own, buffers, _ = private.module_tables(m)
-    source = Source(call.plan.weight, layer.parameters, own, buffers, norm.eps)
+    is_quantized = not site.format.learned if site else _has_clamp(caller, call.plan.fold.clamp)
+    rows = gpu.sites.bias_rows(call.input, call.weight) if is_quantized else 0
+    source = Source(call.plan.weight, layer.parameters, own, buffers, norm.eps, rows)
     tensors, dtype = (call.weight, call.bias, *norm[:4]), layer.modes[1] or call.weight.dtype
-    ready = gpu.weights.take(source, tensors, dtype)
-    return layer.run(norm) if ready is None else F.conv2d(call.input, *ready, *call.args[3:])
+    if (ready := gpu.weights.take(source, tensors, dtype)) is None:
+        return caller.quantize(site, layer.run(norm))
+    if not rows:
+        return caller.quantize(site, F.conv2d(call.input, *ready, *call.args[3:]))
+    rest = DeferredBias(layer, F.conv2d(call.input, ready[0], None, *call.args[3:]), ready[1])
+    return rest.stand_in() if site is None else _with_bias(caller, gpu, site, rest, None, True)
 
 
-def _clamp(caller: Frame, m: Any, plan: OpPlan, x: Tensor, bounds: Clamp) -> Tensor | None:
-    if plan.output is None or type(x) is not Tensor or not x.is_floating_point():
+def _has_clamp(caller: Frame, name: str | None) -> bool:
+    """Whether the norm's output is sure to come to ``_clamp``, and to nothing else."""
+    clamp = None if name is None else private.child_module(caller.module, name)
+    return clamp is not None and type(clamp) in (nn.ReLU, nn.ReLU6) and not private.has_hooks(clamp)
+
+
+def _with_bias(
+    caller: Frame,
+    gpu: GpuForward,
+    site: ActivationSite,
+    rest: DeferredBias,
+    clamp: Clamp | None,
+    in_place: bool,
+) -> Tensor:
+    y = gpu.sites.activation(rest.input, site.row, site.format, clamp, in_place, rest.bias_rows)
+    return caller.quantize(site, rest.run(None), clamp, True) if y is None else y
+
+
+def _clamp(caller: Frame, gpu: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
+    if (site := plan.output) is None:
         return None
-    return caller.quantize(plan.output, x, bounds, m.inplace)
-
-
-def _relu(caller: Frame, _: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
-    return _clamp(caller, m, plan, x, _RELU)
-
-
-def _relu6(caller: Frame, _: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
-    return _clamp(caller, m, plan, x, (float(m.min_val), float(m.max_val)))
+    bounds = _RELU if type(m) is nn.ReLU else (float(m.min_val), float(m.max_val))
+    if type(x) is StandIn and type(rest := x.unread_layer()) is DeferredBias:
+        y = _with_bias(caller, gpu, site, rest, bounds, m.inplace)
+        x.output = y if m.inplace else None
+        return y
+    if type(x) is not Tensor or not x.is_floating_point():
+        return None
+    y = gpu.sites.activation(x, site.row, site.format, bounds, m.inplace)
+    return caller.quantize(site, x, bounds, m.inplace) if y is None else y
 
 
 # For each class: its op's kind, what runs it, its own forward, and the function that this calls.
 _LAYERS: dict[type, tuple[str, Callable[..., Tensor | None], Any, str]] = {
     nn.Conv2d: ("conv", _conv, nn.Conv2d.forward, "conv2d"),
     nn.BatchNorm2d: ("batch_norm", _norm, nn.BatchNorm2d.forward, "batch_norm"),
-    nn.ReLU: ("relu", _relu, nn.ReLU.forward, "relu"),
-    nn.ReLU6: ("hardtanh", _relu6, nn.ReLU6.forward, "hardtanh"),
+    nn.ReLU: ("relu", _clamp, nn.ReLU.forward, "relu"),
+    nn.ReLU6: ("hardtanh", _clamp, nn.ReLU6.forward, "hardtanh"),
 }
 
 
-def run(caller: Frame, module: nn.Module, table: Table, x: Any) -> Tensor | None:
-    """The output of ``module``, if it is such a layer and the only mode is its caller's."""
-    cls, gpu = type(module), caller.gpu
-    if gpu is None or cls not in _LAYERS or caller.adapting:
+def run(caller: Any, module: nn.Module, root: Root, own: ModulePlan, x: Any) -> Tensor | None:
+    """The output of ``module``, if it is such a layer and the only mode is its caller's frame."""
+    cls = type(module)
+    if cls not in _LAYERS or type(caller) is not Frame or (gpu := caller.gpu) is None:
         return None
     kind, function, forward, name = _LAYERS[cls]
-    if cls.forward is not forward or vars(F)[name] not in OPS:  # someone has replaced it
+    if cls.forward is not forward or getattr(F, name) not in OPS:  # someone has replaced it
+        return None
+    if caller.root is not root or caller.adapting or private.mode_count() != 1 or not is_ordinary():
+        return None
+    scope = caller.next_scope(own) if own.name in caller.table.children else own.scope
+    table = scope.train if module.training else scope.eval
+    if table.problem:
         return None
     series = table.ops.get(kind)
-    plan = (series and series.items[0]) or _NO_PLAN
-    if table.problem or private.mode_count() != 1 or not is_ordinary():
-        return None
     private.pop_mode()
     try:
-        return function(caller, gpu, module, plan, x)
+        output = function(caller, gpu, module, (series and series.items[0]) or _NO_PLAN, x)
     finally:
         private.push_mode(caller)
+    if output is not None and own.name in caller.table.children:
+        caller.count_child(own)
+    return output

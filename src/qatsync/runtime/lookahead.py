@@ -34,9 +34,10 @@ class Source(NamedTuple):
     norm_parameters: Table | None = None
     norm_buffers: Table | None = None
     eps: float | None = None
+    bias_rows: int = 0
 
     def tensors(self) -> tuple[Any, ...]:
-        _, own, affine, statistics, _ = self
+        _, own, affine, statistics, _, _ = self
         if affine is None or statistics is None:
             return own.get("weight"), *_NO_NORM
         mean, var = statistics.get("running_mean"), statistics.get("running_var")
@@ -79,6 +80,7 @@ def _rounding(root: Tables, source: Source) -> Rounding:
         None if clips is None else root.qatsync_clips[clips.start : clips.stop],
         None if pinned is None else root.qatsync_scales[pinned.start : pinned.stop],
         0 if clips is None else len(root.qatsync_ranges) + clips.start,
+        source.bias_rows,
     )
 
 
@@ -108,20 +110,14 @@ def _can_batch(root: Tables, source: Source) -> bool:
     )
 
 
-class _Ready(NamedTuple):
-    tensors: Sequence[Any]
-    versions: Sequence[int]
-    settings: tuple[Any, ...]
-    results: Sequence[Any]
-
-
 class Lookahead:
     """For one forward."""
 
     def __init__(self, root: Tables, schedule: Schedule | None) -> None:
         self._root, self._schedule = root, schedule
         self._waiting = {} if schedule is None else dict(schedule.batches)
-        self._ready: dict[Key, _Ready] = {}
+        # For each layer: the settings, tensors and versions that were read, and the results.
+        self._ready: dict[Key, tuple[Any, ...]] = {}
         self._asked: dict[Key, Source] = {}
         self._is_open = self._was_right = True
 
@@ -135,12 +131,13 @@ class Lookahead:
             self._round(self._waiting[key], dtype)
         if (ready := self._ready.get(key)) is None:
             return None
+        settings, read, versions, results = ready
         if (
-            ready.settings == (dtype, source.eps)
-            and all(map(is_, tensors, ready.tensors))
-            and versions_or_zeros(tensors) == ready.versions
+            settings == (dtype, source.eps, source.bias_rows)
+            and all(map(is_, tensors, read))
+            and versions_or_zeros(tensors) == versions
         ):
-            return ready.results
+            return results
         self._was_right = False
         return None
 
@@ -153,9 +150,11 @@ class Lookahead:
             self._was_right = False
             return
         deltas = self._root.qatsync_nudges if layout.learns else None
-        results = weight_batch.rounded(layout, dtype, deltas, tensors)
-        for (key, source), layer, own in zip(batch.sources.items(), layers, results, strict=True):
-            self._ready[key] = _Ready(layer, versions_or_zeros(layer), (dtype, source.eps), own)
+        versions = versions_or_zeros(tensors)
+        results = weight_batch.rounded(layout, dtype, deltas, tensors, versions)
+        ready = zip(layers, weight_batch.by_layer(versions), results, strict=True)
+        for (key, source), each in zip(batch.sources.items(), ready, strict=True):
+            self._ready[key] = (dtype, source.eps, source.bias_rows), *each
 
     def close(self) -> None:
         """Round nothing more ahead of its time, and use nothing that was."""

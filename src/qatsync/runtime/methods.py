@@ -13,7 +13,7 @@ from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.ops.experts import EXPERTS
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import changes, fast_path, gpu_layers, hugging_face, meta
+from qatsync.runtime import cached_calls, changes, fast_path, gpu_layers, hugging_face, meta
 from qatsync.runtime.adapted import AdaptedFrame
 from qatsync.runtime.experts import ExpertsFrame
 from qatsync.runtime.float_input_check import FloatInputCheck
@@ -36,14 +36,20 @@ def run(
     **kw: Any,
 ) -> Any:
     """Call ``forward``, or a method that it calls in turn, under a new frame."""
-    outer = modes.current()
+    outer, is_eager = modes.current(), not torch.compiler.is_compiling()
+    is_simple = is_eager and shadowed is None and len(args) == 1 and not kw
+    if is_simple and (y := gpu_layers.run(outer, module, root, module_plan, args[0])) is not None:
+        return y
+    is_alone = outer is None and name == "forward" and shadowed is None
+    if is_alone and (forward := cached_calls.direct(module, root, module_plan)) is not None:
+        return forward(*args, **kw)
     parent = outer if isinstance(outer, Frame) and outer.root is root else None
     if parent is None:
         state, scope = root._qatsync, module_plan.scope
-        if not torch.compiler.is_compiling():
+        if is_eager:
             root._qatsync_registration.before_forward()
         follow_ranges(root)
-        if not torch.compiler.is_compiling() and root in changes.edited:
+        if is_eager and root in changes.edited:
             changes.check_layers(root)
         if name == "forward" and (graphs := _graphs_for(module, root)) is not None:
             return graphs.run(vars(root)[MARK], args, kw)
@@ -54,12 +60,7 @@ def run(
     else:
         state, scope = parent.state, parent.scope_of(module_plan)
     table = scope.train if module.training else scope.eval
-    is_eager = not torch.compiler.is_compiling()
-    is_simple = is_eager and parent is not None and shadowed is None and len(args) == 1 and not kw
     kind = AdaptedFrame if parent is not None and parent.adapting else Frame
-    is_plain = is_simple and kind is Frame
-    if is_plain and (output := gpu_layers.run(outer, module, table, args[0])) is not None:
-        return output
     if EXPERTS.kind in table.ops and state.quantizer is not None:
         kind = ExpertsFrame
     frame = kind(module, module_plan.name, root, state, table, parent)
@@ -73,7 +74,7 @@ def run(
         frame.gpu = gpu
         with closing(gpu):
             output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
-    elif not is_simple or (output := fast_path.run(frame, args[0])) is None:
+    elif parent is None or not is_simple or (output := fast_path.run(frame, args[0])) is None:
         output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
     if parent is None and frame.compiled is not None:
         frame.compiled.record(root._qatsync_pending)

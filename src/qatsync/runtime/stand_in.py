@@ -35,7 +35,7 @@ class DeferredLayer:
 
     def __init__(self, quantizer: Quantizer, context: Context, call: LayerCall) -> None:
         self.quantizer, self.context, self.call = quantizer, context, call
-        self.name, self.modes = call.plan.name, modes_for(call.input)
+        self.name, self.input, self.modes = call.plan.name, call.input, modes_for(call.input)
 
     def run(self, norm: Norm | None) -> Tensor:
         if norm is None and self.factor is not None:
@@ -44,8 +44,19 @@ class DeferredLayer:
 
     def stand_in(self) -> Tensor:
         stand_in = private.subclass_of(StandIn, _EMPTY, torch.is_grad_enabled())
-        stand_in.layer, stand_in.version = self, private.tensor_version(self.call.input)
+        stand_in.layer, stand_in.version = self, private.tensor_version(self.input)
         return stand_in
+
+
+class DeferredBias(DeferredLayer):
+    """All that is left of a folded convolution, for the quantizer of the clamp after it to add."""
+
+    def __init__(self, layer: DeferredLayer, image: Tensor, bias_rows: Tensor) -> None:
+        self.name, self.modes = layer.name, layer.modes
+        self.input, self.bias_rows = image, bias_rows
+
+    def run(self, norm: Norm | None) -> Tensor:
+        return self.input + self.bias_rows[0].view(-1, 1, 1)
 
 
 class StandIn(Tensor):
@@ -59,7 +70,7 @@ class StandIn(Tensor):
         """The layer, unless its output exists, in which case it may have been written to."""
         if self.output is not None:
             return None
-        if private.tensor_version(self.layer.call.input) != self.version:
+        if private.tensor_version(self.layer.input) != self.version:
             raise RuntimeError(
                 f"qatsync: the input of {self.layer.name} was overwritten before its output "
                 "was read, on a path that prepare did not see; add an input that takes this path "
@@ -76,7 +87,7 @@ class StandIn(Tensor):
                     "an autograd.Function that prepare did not see; turn that on before prepare, "
                     "or pass use_reentrant=False"
                 )
-            autocast = torch.autocast(layer.call.input.device.type, dtype, dtype is not None)
+            autocast = torch.autocast(layer.input.device.type, dtype, dtype is not None)
             with torch.set_grad_enabled(grad), autocast:
                 self.output = layer.run(None)
         assert self.output is not None
@@ -109,7 +120,7 @@ _UNSETTLED = (StandIn, list, tuple)
 
 
 def dim(x: Tensor) -> int:
-    return x.layer.call.input.dim() if type(x) is StandIn else x.dim()
+    return x.layer.input.dim() if type(x) is StandIn else x.dim()
 
 
 def is_computed(value: Any) -> bool:

@@ -29,8 +29,13 @@ class WeightCache:
 
     def __init__(self) -> None:
         self._entries = WeakIdKeyDictionary()
+        # For cached_calls.py: the model's state, its forwards since, and what runs each module.
+        self.state: object = None
+        self.forwards = 0
+        self.calls: dict[nn.Module, Callable[..., Any] | None] = {}
 
     def clear(self) -> None:
+        self.calls = {}
         for entries in self._entries.values():
             entries.clear()  # the hooks on their tensors refer back to them
 

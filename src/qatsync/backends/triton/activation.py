@@ -17,6 +17,7 @@ from qatsync.backends.triton.layout import in_order, is_dense
 # one warp, whose reductions need no barrier.
 _BYTES = 128
 _FORWARD_WARPS, _BACKWARD_WARPS = 1, 2
+PER_PROGRAM = 8 * _BYTES
 # The ranges, the pending observations, the row in both, and the kernel's constants.
 Site = tuple[Tensor, Tensor | None, int, tuple[Any, ...]]
 
@@ -149,7 +150,7 @@ def _backward(
 
 
 def _programs(size: int) -> int:
-    return -(-size // (8 * _BYTES))
+    return -(-size // PER_PROGRAM)
 
 
 def constants(qmin: int, qmax: int, clamp: Sequence[float] | None) -> tuple[Any, ...]:
@@ -166,12 +167,12 @@ def run(
     site: Site,
     bias: Tensor | None = None,
     other: Tensor | None = None,
-) -> None:
+) -> Any:
     """It first adds ``bias``, along the innermost axis, and ``other``, which lies as ``x`` does."""
     ranges, pending, row, fixed = site
-    size, channels = x.numel(), 8 if bias is None else bias.numel()
+    size, channels = x.numel(), 8 if bias is None else bias.shape[-1]
     args = x, y, bits, slope, ranges, pending, bias, other, row, size, channels
-    launch(_forward, _programs(size), args, fixed, _FORWARD_WARPS)
+    return launch(_forward, _programs(size), args, fixed, _FORWARD_WARPS)
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -213,11 +214,16 @@ def _masked(
     sums: Tensor | None = None,
 ) -> Tensor:
     """The gradient where its bit is set. ``sums`` gets each program's part of ``grad * slope``."""
-    (grad, out), size = in_order(grad, strides), grad.numel()
-    launch(
-        _backward, _programs(size), (grad, out, bits, slope, sums, size), (_BYTES,), _BACKWARD_WARPS
-    )
+    grad, out = in_order(grad, strides)
+    run_backward(grad, out, bits, slope, sums)
     return out
+
+
+def run_backward(
+    grad: Tensor, out: Tensor, bits: Tensor, slope: Tensor | None, sums: Tensor | None
+) -> Any:
+    args = grad, out, bits, slope, sums, grad.numel()
+    return launch(_backward, _programs(grad.numel()), args, (_BYTES,), _BACKWARD_WARPS)
 
 
 def masked(grad: Tensor, bits: Tensor, strides: tuple[int, ...]) -> Tensor:

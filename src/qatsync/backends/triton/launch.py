@@ -1,5 +1,6 @@
 """Launching a kernel cheaply. An eager training step is bound by launches, not by the GPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,17 +20,17 @@ def launch(
     warps: int = 4,
     stages: int = 3,
     device: int | None = None,
-) -> None:
+) -> Any:
     """Run ``kernel(*args, *constants)`` on ``device``, which by default is that of ``args[0]``.
 
     Triton works out on every call which build fits the arguments. This asks it once for each
-    combination of their traits.
+    combination of their traits. On a GPU it returns what ``relauncher`` takes.
     """
     if device is None:
         device = args[0].get_device()
     if device < 0:  # Triton's interpreter
         kernel[(programs,)](*args, *constants)
-        return
+        return None
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, programs, args, constants, warps, stages, device)
@@ -37,10 +38,25 @@ def launch(
     key = id(kernel), device, constants, warps, stages, *traits
     if (build := _compiled.get(key)) is None:
         _compiled[key] = kernel[(programs,)](*args, *constants, num_warps=warps, num_stages=stages)
-        return
+        return None
     # As torch's own compiler launches: without the hooks of Triton's profiler.
     where = driver.active.get_current_stream(device), build.function, build.packed_metadata
     build.run(programs, 1, 1, *where, None, None, None, *values, *constants)
+    return build, device, constants
+
+
+def relauncher(launched: Any) -> Callable[..., None] | None:
+    """``function(programs, *values)``, for a caller that knows the traits to be those of before."""
+    if launched is None or _ROCM:
+        return None
+    build, device, constants = launched
+    run, stream = build.run, driver.active.get_current_stream
+    rest = build.function, build.packed_metadata, None, None, None
+
+    def relaunch(programs: int, *values: Any) -> None:
+        run(programs, 1, 1, stream(device), *rest, *values, *constants)
+
+    return relaunch
 
 
 def stream_of(x: torch.Tensor) -> int:

@@ -23,8 +23,9 @@ _END, _WIDTH, _QMAX, _EPS, _RATIO, _PINNED = map(tl.constexpr, range(6))
 _WEIGHT, _BIAS, _MEAN, _VAR, _GAMMA, _BETA = map(tl.constexpr, range(6, 12))
 # Where the layer's results start in the one output: the weight, and the vectors one after another.
 _MATRIX, _VECTORS = map(tl.constexpr, range(12, 14))
-# For backward: the place among the log-scale deltas, and the addresses of the gradients given.
-_DELTAS, _GRAD, _GRAD_SHIFT = map(tl.constexpr, range(14, 17))
+# For backward: the place among the log-scale deltas, how many rows add up to the shift's gradient,
+# and the addresses of the gradients that are given.
+_DELTAS, _SHIFT_ROWS, _GRAD, _GRAD_SHIFT = map(tl.constexpr, range(14, 18))
 
 
 @triton.jit
@@ -122,7 +123,10 @@ def _backward(
         tl.store(matrix_ptr + column, tl.where(passes, grad * factor, 0.0), column < width)
         products += grad * rounded
         slopes += grad * (rounded - tl.where(passes, w, 0.0))  # dy / dlog(scale)
-    grad_shift = tl.load(shifts.to(like_ptr.dtype) + channel, shifts != 0, other=0.0).to(tl.float32)
+    row = tl.arange(0, _BLOCK)
+    has_row = (row < _entry(table, _SHIFT_ROWS, layer)) & (shifts != 0)
+    shift_ptr = shifts.to(like_ptr.dtype) + channel
+    grad_shift = tl.sum(tl.load(shift_ptr + row * channels, has_row, other=0.0).to(tl.float32))
     vector_ptr = out_ptr + _entry(table, _VECTORS, layer) + channel
     tl.store(vector_ptr, (tl.sum(products) + grad_shift * centred) * inverse_std, folds)
     tl.store(vector_ptr + channels, grad_shift, folds)
