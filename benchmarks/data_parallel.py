@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.parallel import gather, replicate, scatter
 
 import qatsync
-from qatsync.data_parallel.threads import Workers
+from qatsync.data_parallel.threads import Threads
 
 
 class Encoder(nn.Module):
@@ -80,9 +80,9 @@ def overheads(model, inputs, shapes, devices, repeats):
     ours = qatsync.DataParallel(hollow, devices)
 
     def unthreaded():
-        threaded, Workers.run = Workers.run, lambda self, jobs, *_: [job() for job in jobs]
+        threaded, Threads.run = Threads.run, lambda self, jobs, *_: [job() for job in jobs]
         ours(*inputs)
-        Workers.run = threaded
+        Threads.run = threaded
 
     calls = {"qatsync, no threads": unthreaded, "qatsync": lambda: ours(*inputs)}
     if devices[0] != "cpu":

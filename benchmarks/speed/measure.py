@@ -2,12 +2,14 @@
 
 import statistics
 import time
+import warnings
 
 import torch
 from torch.nn import functional as F
 
-from benchmarks.speed.models import build, logits
-from benchmarks.speed.tools import PEERS, TOOLS
+import qatsync
+from benchmarks.speed.models import CNNS, build, logits
+from benchmarks.speed.tools import OURS, PEERS, TOOLS
 
 
 class Run:
@@ -57,29 +59,46 @@ class Run:
         result = {"bf16": self.autocast or self.case.model == "llama"}
         self.step()
         if self.device == "cpu":
-            return {**result, "plain": _milliseconds(self.step, time.process_time)}
+            return {**result, "plain": milliseconds(self.step, time.process_time)}
         torch.cuda.reset_peak_memory_stats()
         result["finite"] = self.step().isfinite().item()
         result["peak_mb"] = torch.cuda.max_memory_allocated() / 1e6
-        result["plain"] = _milliseconds(self.step, _gpu_clock)
+        result["plain"] = milliseconds(self.step, gpu_clock)
         if profile:
             result["kernels"] = _kernel_times(self.step)
         return result
 
     def measure_graph(self):
+        result = {}
+        if self.case.model in CNNS and self.case.tool in OURS and not self.case.compiled:
+            result["replayed"] = milliseconds(self.with_cuda_graphs(), gpu_clock)
+            qatsync.use_cuda_graphs(self.model, max_graphs=0)
+        return {**result, "graph": milliseconds(self.captured(), gpu_clock)}
+
+    def with_cuda_graphs(self):
+        """The same step, once ``use_cuda_graphs`` has captured the model."""
+        qatsync.use_cuda_graphs(self.model)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*without CUDA graphs")
+            for _ in range(5):
+                self.step()
+        return self.step
+
+    def captured(self):
+        """The whole step as one graph, which is captured by hand."""
         self.optimizer.zero_grad()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             self.step()
         graph.replay()
-        return {"graph": _milliseconds(graph.replay, _gpu_clock)}
+        return lambda run=self: graph.replay()  # the graph reads the run's memory
 
 
-def _gpu_clock():
+def gpu_clock():
     torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def _milliseconds(step, clock, rounds=5, steps=3):
+def milliseconds(step, clock, rounds=5, steps=3):
     times = []
     for _ in range(rounds):
         start = clock()

@@ -68,10 +68,21 @@ def ratios(results):
 
         return gain
 
+    def replayed_to_float(m, tool):
+        return get(m, tool, "frozen", "eager", "replayed") / get(m, "float", "", "eager", "plain")
+
+    def replayed_gain(m, tool):
+        peer = min(get(m, peer, "frozen", "eager", "plain") for peer in PEERS)
+        return peer / get(m, tool, "frozen", "eager", "replayed")
+
     def best_gain(m, tool):
         return min(results.best(m, peer) for peer in OURS[tool]) / results.best(m, tool)
 
     measures = {
+        "Time over float, eager, frozen": to_float("frozen", "eager", "plain"),
+        "Time over float, eager, live": to_float("live", "eager", "plain"),
+        "Time with use_cuda_graphs over eager float, frozen": replayed_to_float,
+        "Faster with use_cuda_graphs than any eager peer": replayed_gain,
         "Time over float, compiled + graph, frozen": to_float("frozen", "compiled", "graph"),
         "The same, live": to_float("live", "compiled", "graph"),
         "Time over folded float, compiled + graph": to_folded,
