@@ -72,7 +72,8 @@ def arguments(data, output, extra="", model="tiny"):
     """A short run. Later flags override earlier ones."""
     batch = "" if "--global-batch-size" in extra else "-b 8"
     flags = f"""--model {MODELS}:{model} --image-size 8 --device cpu -j 0 {batch} --epochs 2
-        --lr 0.05 --num-calibration-batches 2 --num-observer-update-epochs 1 --no-export {extra}"""
+        --lr 0.05 --num-calibration-batches 2 --num-observer-update-epochs 1 --no-export
+        --no-float-if-faster {extra}"""
     return ["train", "--data-path", str(data), "--output-dir", str(output), *flags.split()]
 
 

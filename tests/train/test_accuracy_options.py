@@ -38,7 +38,7 @@ def squares(data, root):
 @pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"int8", "w4a16", "nvfp4", "mxfp4"}))
 def test_every_recipe_trains_resumes_and_exports(finished, data, tmp_path, recipe):
     flags = f"--weights {finished}/float.pth --recipe {recipe} --lr 0.01 --distill 0.5"
-    flags += " --num-observer-update-epochs 2"
+    flags += " --num-observer-update-epochs 2 --lr-scheduler step --reestimate-batches 0"
     train(data, tmp_path / "whole", flags)
     train(data, tmp_path / "parts", f"{flags} --epochs 1")
     train(data, tmp_path / "parts", "--resume auto --num-observer-update-epochs 2 --lr 0.01")
@@ -66,8 +66,8 @@ def test_the_calibration_method_follows_the_recipe_unless_it_is_named(finished, 
         train(data, tmp_path, f"--weights {finished}/float.pth --post-training-quantize {flags}")
         return load(tmp_path / "quantized_post_train_model.pth")["model"]["qatsync_ranges"].diff()
 
-    assert torch.equal(widths(""), widths("--calibration minmax"))
-    four_bits = widths("--recipe w4a4")
+    assert torch.equal(widths("--no-tune"), widths("--calibration minmax"))
+    four_bits = widths("--recipe w4a4 --no-tune")
     assert torch.equal(four_bits, widths("--recipe w4a4 --calibration mse"))
     assert four_bits.sum() < widths("--recipe w4a4 --calibration minmax").sum()
 

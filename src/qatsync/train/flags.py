@@ -67,7 +67,10 @@ def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--data-path DIR] [--model NAME] [--weights NAME|FILE] [options]"
-    parser.epilog = "Without --data-path it runs a small job on scikit-learn's digits."
+    parser.epilog = (
+        "Without --data-path it runs a small job on scikit-learn's digits. A recipe below 8 bits "
+        "has other defaults: AdamW on a cosine, distillation, nothing frozen, and re-estimation."
+    )
     _model(_group(parser, "model"))
     _data(_group(parser, "data"))
     _quantization(_group(parser, "quantization"))
@@ -126,8 +129,10 @@ def _data(add: Callable[..., None]) -> None:
 def _quantization(add: Callable[..., None]) -> None:
     add("--recipe", str, f"{', '.join(RECIPES)}, or a JSON file", metavar="NAME|FILE")
     add("--target", str, "onnxruntime, onnxruntime-vnni, tensorrt or executorch", metavar="NAME")
-    add("--calibration", METHODS, "(default: mse for activations under 8 bits, else minmax)")
-    add("--num-calibration-batches", size, "training batches to calibrate on")
+    add("--tune", switch, "qatsync.tune before QAT (default: if the float model is trained)")
+    add("--float-if-faster", switch, "tuning keeps slow integer layers in float (default: on)")
+    add("--calibration", METHODS, "calibrate this way, and do not tune")
+    add("--num-calibration-batches", size, "training batches to tune or calibrate on")
     add("--num-observer-update-epochs", count, "epochs before ranges freeze")
     add("--num-batch-norm-update-epochs", count, "epochs before batch norm freezes")
     add("--distill", share, "share of the QAT loss that comes from the float model's outputs")

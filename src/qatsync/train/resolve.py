@@ -9,7 +9,7 @@ from typing import Any
 from qatsync.formats import recipe_file
 from qatsync.formats.recipe import RECIPES, Recipe
 from qatsync.targets import get_target
-from qatsync.train import checkpoint, weights
+from qatsync.train import checkpoint, low_bit, weights
 from qatsync.train.flags import LARGEST, QBACKENDS
 from qatsync.train.settings import Settings, StoredRecipe, as_recipe, recipe_name
 
@@ -19,6 +19,7 @@ DIGITS_JOB = {
     "workers": 0,
     "augment": "pad-crop",
     "image_size": 16,
+    "float_if_faster": False,  # it is there to show integers, not speed
     "opt": "adamw",
     "float_epochs": 10,
     "float_lr": 0.01,
@@ -58,6 +59,9 @@ def resolve(given: dict[str, Any], launched: bool = False) -> Settings:
         values = DIGITS_JOB | ({"nproc": None} if launched else {}) | values
     else:
         values["data_path"] = os.path.abspath(values["data_path"])
+    if not given.get("resume"):
+        usual = low_bit.defaults({"epochs": values.get("epochs", Settings.epochs)} | given)
+        values |= {name: value for name, value in usual.items() if name not in given}
     settings = Settings.from_dict(values)
     _check(settings)
     return settings
@@ -79,6 +83,8 @@ def _without_aliases(given: dict[str, Any]) -> dict[str, Any]:
                 f"--{flag} {given[flag]} means --target {target}, but another flag asks for "
                 f"{given['target']}; give only one"
             )
+    if given.get("tune") and "calibration" in given:
+        raise ValueError("give either --tune or --calibration, not both")
     if "batch_size" in given and "global_batch_size" in given:
         raise ValueError("give either --batch-size or --global-batch-size, not both")
     return given
@@ -136,6 +142,8 @@ def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
         )
     values = {name: value for name, value in before.items() if name not in _NOT_INHERITED}
     values["output_dir"] = str(path.parent)
+    if "calibration" in given:
+        values["tune"] = None
     if given.get("image_size", before["image_size"]) != before["image_size"]:
         # The earlier run's own sizes would override it.
         values.update(train_crop_size=None, val_resize_size=None, val_crop_size=None)

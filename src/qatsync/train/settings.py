@@ -41,11 +41,14 @@ class Settings:
 
     recipe: StoredRecipe = "int8"
     target: str = "onnxruntime"
+    tune: bool | None = None  # None: unless there is a calibration method, or nothing to keep
+    float_if_faster: bool = True
     calibration: str | None = None
     num_calibration_batches: int = 32
     num_observer_update_epochs: int = 4
     num_batch_norm_update_epochs: int = 3
     distill: float = 0.0
+    distills_by_default: bool = False  # and so not from a float model that knows nothing
     distill_temperature: float = 1.0
     reestimate_batches: int = 0
     post_training_quantize: bool = False

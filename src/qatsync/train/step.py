@@ -1,8 +1,9 @@
 """One optimizer step, by the fastest route that is right for it."""
 
+import gc
 import inspect
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -47,8 +48,7 @@ class Stepper:
     ) -> None:
         self._model, self._settings, self._world, self._say = model, settings, world, say
         device, on_gpu = world.device, world.device.type == "cuda"
-        holder = _Holder(model)
-        self._call = _distributed(holder, settings) if world.size > 1 else holder
+        self._wrap()
         pays = on_gpu and steps >= _STEPS_WORTH_COMPILING
         compiles = pays if settings.compile is None else settings.compile
         self._fast = torch.compile(model, dynamic=False) if compiles else model
@@ -58,6 +58,18 @@ class Stepper:
         self.optimizer = optim.create(model, settings, device)
         # Loss, correct answers and images, kept on the device so that no step waits for it.
         self._totals = torch.zeros(3, dtype=torch.float64, device=device)
+
+    def _wrap(self) -> None:
+        holder = _Holder(self._model)
+        self._call = _distributed(holder, self._settings) if self._world.size > 1 else holder
+
+    @contextmanager
+    def unwrapped(self) -> Iterator[None]:
+        """For changing the model's parameters. Make a new optimizer afterwards."""
+        del self._call
+        gc.collect()  # DDP's hooks go only when it does
+        yield
+        self._wrap()
 
     def __call__(self, batches: list[Batch], size: int, rate: float, usual: bool) -> None:
         """Step on this worker's share of ``size`` images.

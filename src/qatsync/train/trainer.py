@@ -1,5 +1,6 @@
-"""The run, top to bottom: float epochs, calibration, QAT, export, and the table."""
+"""The run, top to bottom: float epochs, tuning, QAT, export, and the table."""
 
+import dataclasses
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from torch.optim.swa_utils import update_bn
 
 import qatsync
 from qatsync.exporters import suffix_of
-from qatsync.train import checkpoint, classifier, output
+from qatsync.train import checkpoint, classifier, output, tuning
 from qatsync.train.epoch import seed_of, train_epoch
 from qatsync.train.job import Job
 from qatsync.train.scores import ROWS, Score, table
@@ -106,15 +107,21 @@ def _train_float(job: Job) -> None:
 
 
 def _calibrate(job: Job) -> None:
-    with qatsync.calibrate(job.model, job.settings.calibration_method):
-        for images in _calibration_images(job):
-            job.model(images)
-    _score(job, "calibrated")
+    if job.settings.distills_by_default and not tuning.is_trained(job):
+        job.settings = dataclasses.replace(job.settings, distill=0.0)
+    job.appoint_teacher()
+    if tuning.is_wanted(job):
+        tuning.tune(job)
+    else:
+        with qatsync.calibrate(job.model, job.settings.calibration_method):
+            for images in _calibration_images(job):
+                job.model(images)
+    # Before any stop, which would otherwise save the tuned weights as the float ones.
     progress = job.progress
     progress.phase, progress.epoch = "qat", job.settings.start_epoch
     progress.position, progress.totals = 0, [0.0] * 3
     job.stepper.new_optimizer()
-    job.appoint_teacher()
+    _score(job, "calibrated")
     # A model that has had no step yet is no reason to move an earlier run.
     if job.settings.runs_qat and not (job.output.earlier and _epochs_left(job)):
         job.save(checkpoint.LATEST)
