@@ -91,6 +91,13 @@ def test_save_pretrained_warns_unless_it_is_for_a_checkpoint(tmp_path):
     qatsync.unprepare(model).save_pretrained(tmp_path / "unprepared")
 
 
+def test_an_example_with_hidden_states_leaves_no_hooks_behind():
+    example = {"input_ids": IDS, "output_hidden_states": True}
+    model = qatsync.prepare(tiny(), example, "w4a16")
+    with qatsync.disabled(model):
+        torch.testing.assert_close(model(**example).hidden_states, tiny()(**example).hidden_states)
+
+
 @pytest.mark.parametrize("size", [7, 45, 130, 10**6])
 @pytest.mark.parametrize("dim", [-1, 1])
 def test_distilling_in_parts_is_the_kl_divergence(size, dim, monkeypatch):

@@ -1,5 +1,6 @@
 """Running a model without leaving a trace in it."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -61,8 +62,9 @@ def own_tensors(model: nn.Module) -> list[Tensor]:
 
 
 def _containers(module: nn.Module) -> list[Any]:
-    attributes = vars(module)
-    return [attributes, *(held for held in attributes.values() if type(held) in (list, dict, set))]
+    """Hooks too: a forward that installs some notes that in an attribute, which is undone."""
+    attributes, kinds = vars(module), (list, dict, set, OrderedDict)
+    return [attributes, *(held for held in attributes.values() if type(held) in kinds)]
 
 
 @contextmanager
