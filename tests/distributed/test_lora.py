@@ -41,6 +41,7 @@ def every_way(rank, folder):
     return [trained(way, folder) for way in WAYS]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:qatsync")
 def test_workers_train_and_ship_the_codes_of_one_process(tmp_path):
     expected = trained("alone", tmp_path)

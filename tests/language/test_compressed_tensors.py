@@ -57,6 +57,11 @@ def test_transformers_gives_the_trained_logits(name, tmp_path):
         assert error(logits(model), expected) > 0.002
 
 
+def test_fp4_from_a_float32_model_runs_as_it_is_loaded(tmp_path):
+    model = prepared("mxfp4", "vllm")
+    assert error(logits(loaded(exported(model, tmp_path))), logits(model)) < 0.02
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_scales_survive_either_half_precision(dtype, tmp_path):
     model = prepared("w4a16", "vllm", dtype=dtype, tie_word_embeddings=True)

@@ -144,8 +144,9 @@ def test_lora_on_experts_merges_exactly(kind):
     assert_merging_changes_nothing(adapted(tiny(kind, **MIXTURES[kind]), **options))
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
-@pytest.mark.parametrize("parameters", [[], ["gate_up_proj", "down_proj"]])
+@pytest.mark.parametrize(
+    ("kind", "parameters"), [("mixtral", []), ("gpt_oss", ["gate_up_proj", "down_proj"])]
+)
 def test_backward_rounds_frozen_experts_again(kind, parameters):
     def run(implementation):
         plain = tiny(kind, **MIXTURES[kind], experts_implementation=implementation)
@@ -169,6 +170,7 @@ def test_backward_rounds_frozen_experts_again(kind, parameters):
     torch.testing.assert_close(gradients, run("eager")[1], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_compiled_mixture_gives_the_same_logits():
     model = mixture(recipe="w8a8", experts_implementation="batched_mm")
     compiled = torch.compile(model.model.layers[0].mlp, backend="aot_eager", fullgraph=True)

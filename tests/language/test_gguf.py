@@ -99,6 +99,15 @@ def test_blocks_decode_to_exactly_the_trained_weights(recipe, kind, tied, tmp_pa
     assert torch.equal(logits(plain), logits(model))
 
 
+def test_a_tuned_model_ships_its_pinned_scales_and_stays_tied(tmp_path):
+    model = prepared("w4a16", "llama.cpp", tie_word_embeddings=True)
+    batches = [{"input_ids": torch.randint(3, 448, (2, 32))} for _ in range(5)]
+    qatsync.tune(model, batches, size_budget=0, progress=False)
+    assert model._qatsync.plan.pinned
+    assert error_in_llama_cpp(model, tmp_path) < 0.03
+    assert "output.weight" not in tensors(tmp_path / "model.gguf")
+
+
 TOKENIZERS = {
     "gpt-2": byte_level_tokenizer,
     "smollm": lambda: byte_level_tokenizer("digits"),

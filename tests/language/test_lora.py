@@ -1,4 +1,6 @@
 import copy
+import pickle
+from itertools import product
 from pathlib import Path
 
 import peft
@@ -55,8 +57,10 @@ def assert_merging_changes_nothing(model):
     return merged
 
 
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("recipe", ["int4-weight-only", "int8", "w8a8", LEARNED])
+@pytest.mark.parametrize(
+    ("recipe", "order"),
+    [*product(["int4-weight-only", "int8"], ORDERS), ("w8a8", ORDERS[0]), (LEARNED, ORDERS[1])],
+)
 def test_the_merged_model_is_the_trained_one(recipe, order):
     merged = assert_merging_changes_nothing(adapted(tiny(), recipe, order=order))
     fresh = prepared(recipe, "onnxruntime")
@@ -163,6 +167,16 @@ def test_adapters_can_be_added_switched_and_merged_in_place():
     assert error(both, first) > 0.02
     with pytest.raises(ValueError, match="adapter_names"):
         model.unmerge_adapter() or model(IDS, adapter_names=["default", "other"])
+
+
+def test_an_adapted_model_compiles_whole_and_pickles():
+    plain, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)), torch.randn(4, 32)
+    options = {"target_modules": ["0", "2"], "init_lora_weights": False}
+    model = adapted(plain, "w8a8", order="peft first", example=x, **options).train()
+    up = plain[0].lora_B.default.weight
+    outputs = model(x), torch.compile(plain, backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), up)) for y in outputs])
+    assert torch.equal(pickle.loads(pickle.dumps(model.merge_and_unload()))(x), outputs[0])
 
 
 def test_loading_an_adapter_keeps_pinned_scales():

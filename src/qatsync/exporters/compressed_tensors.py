@@ -110,6 +110,8 @@ class _Contents:
         # FSDP2 gives a module a subclass of its own.
         config.architectures = [type(root).__name__.removeprefix("FSDP")]
         config.dtype = shards.compute_dtype(root, "") or root.dtype
+        if any(isinstance(fmt, NVFP4 | MXFP4) for fmt, _ in self._schemes):
+            config.dtype = torch.bfloat16  # compressed-tensors decodes FP4 to nothing else
         if layout.tied and f"{layout.head}.weight" in self._keys:
             config.tie_word_embeddings = False  # PEFT has given the head a weight of its own
         if self._schemes:

@@ -4,7 +4,7 @@ Models multiply by them in a loop, in a batch or in groups, and may choose anew 
 the site belongs to the parameter, as one matrix with a row for each output of each expert.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -33,7 +33,7 @@ class Experts(Layer):
 
     def weight_spec(self, recipe: Recipe) -> Weights | None:
         spec = recipe.weights
-        return Weights(**vars(spec) | {"per": "channel"}) if spec.per == "tensor" else spec
+        return replace(spec, per="channel") if spec.per == "tensor" else spec
 
 
 EXPERTS = Experts("experts")

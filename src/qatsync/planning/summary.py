@@ -49,7 +49,7 @@ def list_layers(
     # A recipe without experts quantizes a stack's matrices where constant indices pick them.
     done = {graph.nodes[key].stack for key, op in ops.items() if op.weight is not None}
     for key, node in graph.nodes.items():
-        if is_stack(key) and key not in ops and key not in done:
+        if (is_stack(key) or key in reasons) and key not in ops and key not in done:
             layers.append(Layer(op_name(key), node.macs, reasons.get(key, _KEPT)))
             listed.update(*(source.parameters for source in node.weights))
     for key, op in ops.items():

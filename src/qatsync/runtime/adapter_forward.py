@@ -8,23 +8,29 @@ from torch import Tensor, nn
 from qatsync.interception import modes
 from qatsync.ops import adapters
 from qatsync.planning.plan import ModulePlan
+from qatsync.planning.scopes import IN_FLOAT
 from qatsync.runtime import methods
 from qatsync.runtime.frame import Frame
-from qatsync.runtime.state import MARK, Root
+from qatsync.runtime.state import Root
+
+_OWN = ModulePlan("an adapter", IN_FLOAT)
 
 
 def run(
     layer: Any, root: Root, plan: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
 ) -> Any:
-    """A layer in float runs as PEFT has it. Any other is called as if there were no wrapper."""
+    """A layer in float runs as PEFT has it. Any other is called as if there were no wrapper.
+
+    ``plan`` is that of the layer inside.
+    """
     outer = modes.current()
     parent = outer if isinstance(outer, Frame) and outer.root is root else None
     state = root._qatsync if parent is None else parent.state
     must_unmerge = layer.disable_adapters and layer.merged
-    if state.quantizer is None or must_unmerge or not _is_quantized(layer.get_base_layer()):
-        return methods.run(layer, root, plan, name, shadowed, *args, **kw)
+    if state.quantizer is None or must_unmerge or not _is_quantized(plan):
+        return methods.run(layer, root, _OWN, name, shadowed, *args, **kw)
     # In a frame of the adapter's own, which keeps its ops from counting as the caller's.
-    in_frame = functools.partial(methods.run, layer, root, plan, name)
+    in_frame = functools.partial(methods.run, layer, root, _OWN, name)
     if parent is None:
         output = in_frame(functools.partial(_run_base, layer), *args, **kw)
     else:
@@ -35,8 +41,8 @@ def run(
     return output
 
 
-def _is_quantized(base: nn.Module) -> bool:
-    tables = vars(base)[MARK].args[2].scope.eval.ops
+def _is_quantized(plan: ModulePlan) -> bool:
+    tables = plan.scope.eval.ops
     return any(
         op is not None and op.weight is not None for ops in tables.values() for op in ops.items
     )

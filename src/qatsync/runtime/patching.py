@@ -15,7 +15,6 @@ from qatsync.capture.preserve import WANTED_MODE
 from qatsync.interception.forwards import can_wrap
 from qatsync.ops import adapters
 from qatsync.planning.plan import ModulePlan, Scope
-from qatsync.planning.scopes import IN_FLOAT
 from qatsync.runtime import adapter_forward, changes, graph_modules, hugging_face, methods
 from qatsync.runtime.freezing import hold_norm
 from qatsync.runtime.method import Method, methods_of
@@ -138,10 +137,9 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
 def _adopt_adapter(layer: nn.Module, root: Root) -> None:
     """The layer inside keeps its sites, and the adapter's own modules need none."""
     adapters.check(layer)
-    name = vars(adapters.inner(layer))[MARK].args[2].name
+    plan = vars(adapters.inner(layer))[MARK].args[2]
     for each in adapters.chain(layer):
         if ADOPTED not in vars(each):
-            plan = ModulePlan(f"{name} (adapter)", IN_FLOAT)
             _override(each, root, plan, "forward", adapter_forward.run)
             vars(each)[ADOPTED] = True
 

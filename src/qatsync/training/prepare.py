@@ -94,8 +94,8 @@ def prepare(
 
 
 def _warn_of_float_experts(plan: Plan) -> None:
-    share = sum(layer.macs for layer in plan.layers if layer.reason == NOT_ASKED)
-    if (share := share / max(sum(layer.macs for layer in plan.layers), 1)) > 0.1:
+    macs = sum(layer.macs for layer in plan.layers if layer.reason == NOT_ASKED)
+    if (share := macs / max(sum(layer.macs for layer in plan.layers), 1)) > 0.1:
         warnings.warn(
             f"qatsync: this recipe leaves the experts in float, with {share:.0%} of the "
             "multiply-accumulates. Use 'w4a16', 'w8a8' or Recipe(experts=True).",
