@@ -1,6 +1,6 @@
-"""Does YOLO11n keep its mAP as an int8 file?
+"""Does a YOLO detector keep its mAP as an int8 file?
 
-    python -m benchmarks.yolo FOLDER
+    python -m benchmarks.yolo FOLDER [--model yolo11n.yaml]
 
 It is trained from scratch on generated shapes. Then it is fine-tuned twice, alike: in float,
 and by examples/with_ultralytics.py. Ultralytics' own ``val`` scores both, and the exported file.
@@ -18,6 +18,7 @@ SIZE = 64
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="yolo11n.yaml")
     parser.add_argument("--epochs", type=int, default=12, help="from scratch")
     parser.add_argument("--tuning-epochs", type=int, default=2)
     options = parser.parse_args()
@@ -27,13 +28,13 @@ def main():
 
     from examples import with_ultralytics as example
 
-    data = shapes.write(folder / "shapes", SIZE, train=768, val=500)
+    data = shapes.write(folder / "shapes", SIZE, train=512, val=300)
     scoring = {"data": data, "imgsz": SIZE, "device": "cpu", "project": folder, "plots": False}
     common = {
         **scoring,
         **shapes.FEW_AUGMENTATIONS,
-        "batch": 32,
-        "nbs": 32,
+        "batch": 16,
+        "nbs": 16,
         "val": False,
         "exist_ok": True,
     }
@@ -41,11 +42,11 @@ def main():
     if not start.exists():
         from_scratch = {
             "optimizer": "AdamW",
-            "lr0": 3e-3,
+            "lr0": 5e-3,
             "warmup_epochs": 1,
             "warmup_bias_lr": 0.0,
         }
-        YOLO("yolo11n.yaml").train(name="start", epochs=options.epochs, **from_scratch, **common)
+        YOLO(options.model).train(name="start", epochs=options.epochs, **from_scratch, **common)
     common["epochs"] = options.tuning_epochs
     if not tuned.exists():
         YOLO(start).train(name="float", **example.FINE_TUNING, **common)
