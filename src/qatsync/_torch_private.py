@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -158,6 +158,7 @@ def shallow_replica(module: torch.nn.Module) -> torch.nn.Module:
     return type(module)._replicate_for_data_parallel(module)
 
 
+COMPILED_CALL = "_compiled_call_impl"  # what Module.compile sets
 CONVERT_METHOD = "_apply"
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 
@@ -178,6 +179,13 @@ def traced_functions() -> Iterator[CodeType]:
     while tracer is not None:
         yield tracer.f_code
         tracer = getattr(tracer, "parent", None)
+
+
+def show_to_traced_modes(functions: Iterable[Any]) -> None:
+    """Dynamo gives a mode only the functions in this set. It lacks some, such as hardswish."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().update(functions)
 
 
 def without_dispatch(function: Any) -> Callable[..., Any]:

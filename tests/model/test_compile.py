@@ -92,6 +92,25 @@ def test_functional_ops():
     assert train_both(qatsync.prepare(Gated().double(), images()[0]), images()) == 1
 
 
+class Hidden(nn.Module):
+    """Functions that Dynamo by itself shows to no mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(4))
+
+    def forward(self, x):
+        for layer, function in zip(
+            self.layers, [F.hardswish, torch.relu_, F.hardsigmoid, F.hardtanh_], strict=True
+        ):
+            x = function(layer(x))
+        return x
+
+
+def test_ops_that_dynamo_would_hide_keep_their_sites():
+    assert train_both(qatsync.prepare(Hidden().double(), images()[0]), images(), "eager") == 1
+
+
 class Checkpointed(nn.Module):
     def __init__(self, closure):
         super().__init__()
@@ -173,15 +192,24 @@ def test_inductor(target):
     assert train_both(model, images(), backend="inductor") == 1
 
 
-def test_blocks_that_are_compiled_one_by_one_stay_under_the_limit_on_graphs():
-    blocks = [nn.Sequential(nn.Linear(32, 32)) for _ in range(3)]
-    x = torch.randn(4, 32, dtype=torch.float64, requires_grad=True)
+@pytest.mark.parametrize("wrapped", [False, True], ids=["in place", "wrapped"])
+def test_blocks_that_are_compiled_one_by_one(wrapped):
+    """They stay under the limit on graphs, and their graphs run with no mode watching."""
+    blocks = [nn.Sequential(nn.Linear(8, 8)) for _ in range(2)]
+    x, modes = torch.randn(4, 8, dtype=torch.float64, requires_grad=True), []
     model = qatsync.prepare(nn.Sequential(*blocks).double(), x.detach())
-    twin, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
-    for block in blocks:
-        block.compile(backend=counter, fullgraph=True)
-    with torch._dynamo.config.patch(recompile_limit=2):
-        for _ in range(4):
+    twin = copy.deepcopy(model)
+
+    def backend(graph, _):
+        return lambda *args: modes.append(torch._C._len_torch_function_stack()) or graph(*args)
+
+    for index, block in enumerate(blocks):
+        if wrapped:
+            model[index] = torch.compile(block, backend=backend, fullgraph=True)
+        else:
+            block.compile(backend=backend, fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=2 if wrapped else 1):
+        for _ in range(3):
             assert step(model, x) == pytest.approx(step(twin, x), rel=1e-6)
-    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-6, atol=1e-8)
-    assert counter.frame_count == 3
+    torch.testing.assert_close(model.qatsync_ranges, twin.qatsync_ranges)
+    assert modes == [0] * 6

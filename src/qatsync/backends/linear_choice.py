@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatsync._torch_private import run_while_tracing
 from qatsync.backends import dispatch, grids
@@ -19,19 +19,22 @@ SMALLEST_PRODUCT = 2**32
 
 def grid_for(x: Tensor, weight: Tensor, bias: Tensor | None, fmt: WeightFormat) -> list[int] | None:
     """The weight's grid, if the call is an ordinary one. ``F.linear`` judges all others."""
-    if weight.numel() < SMALLEST_WEIGHT or weight.dim() != 2 or not dispatch.suits_kernels(x):
+    if weight.numel() < SMALLEST_WEIGHT or weight.dim() != 2 or not _goes_with(x, weight):
         return None
-    if x.is_nested or x.shape[-1:] != weight.shape[1:] or not _goes_with(x, weight):
+    channels, width = weight.shape
+    if x.is_nested or x.dim() == 0 or x.shape[-1] != width or x.numel() == 0:
         return None
-    if bias is not None and not (
-        dispatch.suits_kernels(bias) and bias.shape == weight.shape[:1] and _goes_with(bias, weight)
-    ):
+    if bias is not None and not (_goes_with(bias, weight) and bias.shape == (channels,)):
         return None
     return dispatch.weight_grid(weight, fmt)
 
 
 def _goes_with(x: Tensor, weight: Tensor) -> bool:
-    return x.device == weight.device and result_dtype(x) == result_dtype(weight)
+    if type(x) not in (Tensor, nn.Parameter) or x.get_device() != weight.get_device():
+        return False
+    if x.dtype == weight.dtype:
+        return True
+    return dispatch.suits_kernels(x) and result_dtype(x) == result_dtype(weight)
 
 
 def takes_codes(
@@ -54,9 +57,9 @@ def takes_codes(
     )
 
 
-def would_keep_a_copy(x: Tensor, weight: Tensor) -> bool:
+def would_keep_a_copy(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether ``F.linear`` would keep more than in float, where autocast makes a copy too."""
-    return x.requires_grad and torch.is_grad_enabled() and weight.dtype == result_dtype(weight)
+    return x.requires_grad and torch.is_grad_enabled() and weight.dtype == dtype
 
 
 @run_while_tracing

@@ -30,9 +30,16 @@ def for_kernels(stored: StoredScales | None, weight: Tensor) -> StoredScales:
     if stored is None:
         return _NONE_STORED
     ratio, delta, pinned = stored
-    ratio = None if ratio is None else ratio.to(weight.device, torch.float32)
-    pinned = None if pinned is None else pinned.to(weight.device, torch.float32)
-    return StoredScales(ratio, delta, pinned)
+    return StoredScales(_beside(ratio, weight), delta, _beside(pinned, weight))
+
+
+def _beside(scales: Tensor | None, weight: Tensor) -> Tensor | None:
+    if scales is None or (scales.dtype, scales.get_device()) == (
+        torch.float32,
+        weight.get_device(),
+    ):
+        return scales
+    return scales.to(weight.device, torch.float32)
 
 
 class _Round(torch.autograd.Function):

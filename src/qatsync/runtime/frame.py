@@ -150,7 +150,7 @@ class Frame(ModuleCall):
         return self.quantize(plan.output, output)
 
     def fused_linear(self, plan: OpPlan, args: list[Any]) -> Tensor | None:
-        output = fused_linear.run(self, plan, *args)
+        output = fused_linear.run(self, self.parent, plan, *args)
         return None if output is None else self.quantize(plan.output, output)
 
     def fused_silu(self, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:

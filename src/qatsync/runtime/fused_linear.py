@@ -17,9 +17,17 @@ from qatsync.runtime.weight_cache import cache_of
 
 
 def run(
-    call: ModuleCall, plan: OpPlan, x: Tensor, weight: Tensor, bias: Tensor | None
+    call: ModuleCall,
+    caller: ModuleCall | None,
+    plan: OpPlan,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
 ) -> Tensor | None:
-    """The layer's output, before any quantizer of that. ``None`` leaves it to the usual way."""
+    """The layer's output, before any quantizer of that. ``None`` leaves it to the usual way.
+
+    ``caller`` is the forward that may pass ``x`` to other layers too.
+    """
     quantizer, site = call.state.quantizer, plan.weight
     if type(quantizer) is not Quantizer or site is None or plan.fold is not None:
         return None
@@ -27,38 +35,41 @@ def run(
         return None
     if not (grid := linear_choice.grid_for(x, weight, bias, site.format)):
         return None
-    inputs, ranges = plan.inputs[0] if plan.inputs else None, call.root.qatsync_ranges
-    if inputs and linear_choice.takes_codes(x, weight, ranges, inputs.format, site.format):
-        codes = _once(call, _codes, inputs, x, result_dtype(weight))
+    inputs, dtype = plan.inputs[0] if plan.inputs else None, result_dtype(weight)
+    if inputs and linear_choice.takes_codes(
+        x, weight, call.root.qatsync_ranges, inputs.format, site.format
+    ):
+        codes = _once(call, caller, _codes, inputs, x, dtype)
         scales = weights.for_kernels(stored_scales(call, site, weight), weight)
         return linear.on_codes(*codes, not inputs.format.symmetric, weight, bias, *scales, grid)
-    if not linear_choice.would_keep_a_copy(x, weight):
+    if not linear_choice.would_keep_a_copy(x, weight, dtype):
         return None
-    x = x if inputs is None else _once(call, _values, inputs, x, weight.dtype)
+    x = x if inputs is None else _once(call, caller, _values, inputs, x, dtype)
     scales = weights.for_kernels(stored_scales(call, site, weight), weight)
     return linear.on_values(x, weight, bias, *scales, grid)
 
 
 def _once(
-    call: ModuleCall, quantize: Callable[..., Any], site: ActivationSite, x: Tensor, dtype: Any
+    call: ModuleCall,
+    caller: ModuleCall | None,
+    quantize: Callable[..., Any],
+    site: ActivationSite,
+    x: Tensor,
+    dtype: torch.dtype,
 ) -> Any:
     """Layers that read one tensor in turn, as attention's three do, share its quantizer's result.
 
     A compiler does this by itself. A checkpoint must find the same ops when it recomputes.
     """
-    parent = call.parent
-    if torch.compiler.is_compiling() or parent is None or parent.checkpointed or call.checkpointed:
+    if torch.compiler.is_compiling() or caller is None or caller.checkpointed or call.checkpointed:
         return quantize(call, site, x, dtype)
     when = private.tensor_version(x), torch.is_grad_enabled(), x.requires_grad
-    where = (
-        kernels("launch").stream_of(x),
-        call.pending() is None,
-        private.top_saved_tensors_hooks(),
-    )
-    key = quantize, site.row, site.format, dtype, when, where
-    if parent.last_input is None or parent.last_input[0] is not x or parent.last_input[1] != key:
-        parent.last_input = x, key, quantize(call, site, x, dtype)
-    return parent.last_input[2]
+    where = kernels("launch").stream_of(x), private.top_saved_tensors_hooks()
+    key = quantize, site.row, site.format, dtype, call.pending() is None, when, where
+    last = caller.last_input
+    if last is None or last[0] is not x or last[1] != key:
+        last = caller.last_input = x, key, quantize(call, site, x, dtype)
+    return last[2]
 
 
 def _values(call: ModuleCall, site: ActivationSite, x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""The layers of a CNN in a ``GpuForward``, run straight from their plans and without a frame.
+"""The commonest layers in a ``GpuForward``, run straight from their plans and without a frame.
 
 Each function returns None, before it has done anything, for a call that is in any way unusual.
 """
@@ -16,7 +16,7 @@ from qatsync.ops.base import LayerCall
 from qatsync.ops.sites import ActivationSite, OpPlan
 from qatsync.ops.table import OPS
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import folding
+from qatsync.runtime import folding, fused_linear
 from qatsync.runtime.changes import note_trained
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.gpu_forward import GpuForward, is_ordinary
@@ -129,10 +129,24 @@ def _clamp(caller: Frame, gpu: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> T
     return caller.quantize(site, x, bounds, m.inplace) if y is None else y
 
 
+def _linear(caller: Frame, _: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
+    own, site = private.module_tables(m)[0], plan.weight
+    weight = own.get("weight")
+    if site is None or type(weight) is not nn.Parameter or "bias" not in own:
+        return None
+    if site.factors is not None:  # ``Layer.run`` applies them
+        return None
+    if (y := fused_linear.run(caller, caller, plan, x, weight, own["bias"])) is None:
+        return None
+    note_trained(caller.state.plan.token, site.name)
+    return y if plan.output is None else caller.quantize(plan.output, y)
+
+
 # For each class: its op's kind, what runs it, its own forward, and the function that this calls.
 _LAYERS: dict[type, tuple[str, Callable[..., Tensor | None], Any, str]] = {
     nn.Conv2d: ("conv", _conv, nn.Conv2d.forward, "conv2d"),
     nn.BatchNorm2d: ("batch_norm", _norm, nn.BatchNorm2d.forward, "batch_norm"),
+    nn.Linear: ("linear", _linear, nn.Linear.forward, "linear"),
     nn.ReLU: ("relu", _clamp, nn.ReLU.forward, "relu"),
     nn.ReLU6: ("hardtanh", _clamp, nn.ReLU6.forward, "hardtanh"),
 }

@@ -98,7 +98,7 @@ class _HeadFrame(Frame):
         return self.call
 
     def fused_linear(self, plan: OpPlan, args: list[Any]) -> None:
-        return None
+        """It would hide the quantized input."""
 
     def run_layer(self, call: LayerCall) -> Tensor:
         self.call = call

@@ -12,8 +12,17 @@ from qatsync.capture.preserve import WANTED_MODE
 from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.ops.experts import EXPERTS
+from qatsync.ops.table import OPS
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import cached_calls, changes, fast_path, gpu_layers, hugging_face, meta
+from qatsync.runtime import (
+    cached_calls,
+    changes,
+    compiled_blocks,
+    fast_path,
+    gpu_layers,
+    hugging_face,
+    meta,
+)
 from qatsync.runtime.adapted import AdaptedFrame
 from qatsync.runtime.experts import ExpertsFrame
 from qatsync.runtime.float_input_check import FloatInputCheck
@@ -59,6 +68,8 @@ def run(
         return original(module, name, shadowed)(*args, **kw)
     else:
         state, scope = parent.state, parent.scope_of(module_plan)
+    if parent and shadowed and (block := private.compiled_original(module)) is not None:
+        return compiled_blocks.call(block, shadowed, *args, **kw)
     table = scope.train if module.training else scope.eval
     kind = AdaptedFrame if parent is not None and parent.adapting else Frame
     if EXPERTS.kind in table.ops and state.quantizer is not None:
@@ -66,6 +77,8 @@ def run(
     frame = kind(module, module_plan.name, root, state, table, parent)
     if name != "forward":
         frame.counts = dict(table.entries.get(name, {}))
+    if not is_eager and frame.compiled is None:
+        _see_every_op()
     if parent is None and not is_eager:
         frame.compiled = CompiledSites()
     if parent is None and _is_evaluating(frame) and state.plan.sites:
@@ -83,6 +96,11 @@ def run(
     if outer is None and module is not root:
         hugging_face.as_input_of_the_head(root, output)
     return output
+
+
+@private.run_while_tracing
+def _see_every_op() -> None:
+    private.show_to_traced_modes(OPS)
 
 
 def _graphs_for(module: nn.Module, root: Root) -> Any:

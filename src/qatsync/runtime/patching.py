@@ -15,7 +15,14 @@ from qatsync.capture.preserve import WANTED_MODE
 from qatsync.interception.forwards import can_wrap
 from qatsync.ops import adapters
 from qatsync.planning.plan import ModulePlan, Scope
-from qatsync.runtime import adapter_forward, changes, graph_modules, hugging_face, methods
+from qatsync.runtime import (
+    adapter_forward,
+    changes,
+    compiled_blocks,
+    graph_modules,
+    hugging_face,
+    methods,
+)
 from qatsync.runtime.freezing import hold_norm
 from qatsync.runtime.method import Method, methods_of
 from qatsync.runtime.notices import warn_once
@@ -90,6 +97,8 @@ def _wrap(module: nn.Module, root: Root, module_plan: ModulePlan) -> None:
     generate = inspect.getattr_static(type(module), "generate", None)
     if inspect.isfunction(generate) and "generate" not in names:
         _override(module, root, module_plan, "generate", methods.generate)
+    if module is not root and compiled_blocks.is_block(module):
+        _override(module, root, module_plan, "compile", compiled_blocks.compile_block)
     if isinstance(module, torch.fx.GraphModule):
         _override(module, root, module_plan, "__deepcopy__", graph_modules.deep_copy)
         _override(module, root, module_plan, "__reduce_ex__", graph_modules.reduce)

@@ -198,7 +198,7 @@ def scales_in(root: Tables, site: WeightSite, device: torch.device | None) -> St
     scales = None if pinned is None else root.qatsync_scales[pinned.start : pinned.stop]
     if clips is None:
         return None if scales is None else StoredScales(None, None, scales)
-    first, delta = len(root.qatsync_ranges), None
+    first, delta = root.qatsync_ranges.shape[0], None
     if device is not None:
         delta = local(root.qatsync_nudges)[first + clips.start : first + clips.stop].to(device)
     return StoredScales(root.qatsync_clips[clips.start : clips.stop], delta, scales)

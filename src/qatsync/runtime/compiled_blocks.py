@@ -1,0 +1,58 @@
+"""Blocks that are compiled inside a model that is not.
+
+Their caller's mode would stay on while the graph runs, and see each call that the compiler's code
+makes. That takes longer than the graph's launches, so a block is called as if from outside.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from qatsync import _torch_private as private
+from qatsync.interception.forwards import original
+from qatsync.planning.plan import ModulePlan
+from qatsync.runtime.frame import Frame
+from qatsync.runtime.quantizer import Quantizer
+from qatsync.runtime.state import MARK, Root
+
+
+def is_block(module: nn.Module) -> bool:
+    has_own = type(module).compile is not nn.Module.compile or "compile" in vars(module)
+    return not has_own and next(module.children(), None) is not None
+
+
+def compile_block(
+    module: nn.Module, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
+) -> None:
+    """``Module.compile``."""
+    original(module, name, shadowed)(*args, **kw)
+    compiled = getattr(module, private.COMPILED_CALL)
+    setattr(module, private.COMPILED_CALL, functools.partial(call, module, compiled))
+
+
+def call(block: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    if torch.compiler.is_compiling() or not _needs_no_caller(block):
+        return compiled(*args, **kw)
+    caller = private.pop_mode()
+    try:
+        return compiled(*args, **kw)
+    finally:
+        private.push_mode(caller)
+
+
+def _needs_no_caller(block: nn.Module) -> bool:
+    caller = private.mode_at(0) if private.mode_count() == 1 else None
+    if type(caller) is not Frame or MARK not in vars(block):
+        return False
+    _, root, plan, *_ = vars(block)[MARK].args
+    caller.look_around()
+    return (
+        caller.root is root
+        and caller.state is root._qatsync  # a recomputation may be in an earlier one
+        and type(caller.state.quantizer) is Quantizer
+        and plan.name not in caller.table.children  # then each of its calls has its own sites
+        and not caller.adapting
+    )
