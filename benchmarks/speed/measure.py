@@ -69,6 +69,8 @@ class Run:
         return result
 
     def measure_graph(self):
+        if self.case.model == "llama" and self.case.compiled:
+            return {}  # transformers makes another mask while a graph is captured, and recompiles
         result = {}
         if self.case.model in CNNS and self.case.tool in OURS and not self.case.compiled:
             result["replayed"] = milliseconds(self.with_cuda_graphs(), gpu_clock)

@@ -104,7 +104,8 @@ def ratios(results):
 
 def llama(results):
     """Float in milliseconds and megabytes, and the others over that."""
-    modes = [(m, figure) for m in ("eager", "compiled") for figure in ("plain", "graph", "peak_mb")]
+    modes = [("eager", figure) for figure in ("plain", "graph", "peak_mb")]
+    modes += [("compiled", figure) for figure in ("plain", "peak_mb")]
     yield "| Llama | " + " | ".join(map(", ".join, modes)) + " |"
     yield "|---" * (len(modes) + 1) + "|"
     floats = [results.get("llama", "float", "live", *mode) for mode in modes]

@@ -6,6 +6,9 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import qatsync
+from qatsync.backends import compiled_kernels, dispatch
+from qatsync.formats.integer import Integer
+from qatsync.formats.scaled import ActivationFormat
 from tests.models import step
 
 pytestmark = [
@@ -63,4 +66,14 @@ def test_a_compiled_graph_runs_the_kernel(device, in_place):
         assert step(compiled, factor * x) == pytest.approx(step(model, factor * x), rel=1e-4)
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
     (graph,) = counter.graphs
-    assert "qatsync.silu" in graph.code
+    (call,) = [node for node in graph.graph.nodes if "qatsync.silu" in str(node.target)]
+    assert call.args[-1] is not None, "backward keeps the values, and not the codes"
+
+
+def test_the_inputs_codes_give_the_gradient_that_its_values_do(device, dtype):
+    ranges = torch.tensor([[0.0, 1.0], [-0.3, 4.0], [-5.0, 7.0]], device=device)
+    x, grad = (4 * torch.randn(2, 3000)).to(device, dtype)
+    x = dispatch.activation(x, ranges, None, 2, ActivationFormat(Integer(0, 255))).requires_grad_()
+    outputs = [compiled_kernels.silu(x, ranges, None, [0, 1, 0, 255], row) for row in (2, None)]
+    assert outputs[0].grad_fn.saved_tensors[0].dtype == torch.uint8
+    assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in outputs))

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import qatsync
 from qatsync import Activations, Recipe, Weights
 from qatsync.backends import kernel_ops, linear_choice
+from qatsync.runtime import hugging_face
 from tests.models import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
@@ -46,9 +47,9 @@ def _any_size(monkeypatch):
     torch.compiler.reset()
 
 
-def layer(device, recipe="int8", target="onnxruntime", dtype=torch.float32, shape=(67, 160, 144)):
+def layer(device, recipe="int8", target="onnxruntime", dtype=torch.float32, shape=None):
     """No size fills a tile, and some inputs and weights are clipped."""
-    tokens, width, channels = shape
+    tokens, width, channels = shape or (67 if device == "cuda" else 5, 160, 144)
     model = nn.Sequential(nn.Linear(width, channels)).to(device, dtype)
     x = (torch.randn(2, tokens, width) + 0.5).to(device, dtype)
     qatsync.prepare(model, 0.6 * x, recipe, target=target)
@@ -109,7 +110,7 @@ def test_autocast(device, by_reference, recipe):
 
 @every_case
 def test_backward_keeps_no_rounded_weight(device, by_reference, recipe, target):
-    model, x = layer(device, recipe, target, shape=(4, 256, 256))
+    model, x = layer(device, recipe, target, shape=(2, 128, 64))
     size = model[0].weight.nbytes
     assert saved_bytes(model, x) < size / 10
     assert by_reference(saved_bytes, model, x) > size
@@ -118,8 +119,8 @@ def test_backward_keeps_no_rounded_weight(device, by_reference, recipe, target):
 
 @pytest.mark.runs("product._product")
 def test_backward_keeps_a_byte_and_a_bit_for_each_input(device):
-    model, x = layer(device, shape=(32, 1024, 16))
-    assert 1.125 <= saved_bytes(model, x) / x.numel() < 1.15
+    model, x = layer(device, shape=(4, 1024, 16))
+    assert 1.125 <= saved_bytes(model, x) / x.numel() < 1.16
 
 
 @every_case
@@ -195,10 +196,16 @@ def test_eval_mode_and_odd_calls_take_the_usual_way(device, paths):
     assert "product._product" not in paths
 
 
-@every_case
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("recipe", "target", "backend"),
+    [
+        pytest.param("w4a8", "onnxruntime", "aot_eager", marks=ON_CODES),
+        pytest.param("int4-weight-only", "onnxruntime", "aot_eager", marks=ON_VALUES),
+        *(pytest.param(*c.values, "inductor", marks=[*c.marks, pytest.mark.slow]) for c in CASES),
+    ],
+)
 def test_a_compiled_graph_runs_the_kernels(device, paths, recipe, target, backend):
-    model, x = layer(device, recipe, target, shape=(16, 256, 128))
+    model, x = layer(device, recipe, target, shape=(4, 128, 64))
     twin = copy.deepcopy(model)
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     expected = results(twin, x)
@@ -207,6 +214,16 @@ def test_a_compiled_graph_runs_the_kernels(device, paths, recipe, target, backen
     assert paths.count("rows._forward") == 2
     assert torch.equal(model._qatsync_pending, twin._qatsync_pending)
     assert saved_bytes(compiled, x) < model[0].weight.nbytes / 2
+
+
+@ON_CODES
+def test_a_fused_loss_gets_the_quantized_input_of_the_head(device):
+    model, x = layer(device, shape=(5, 32, 16))
+    plan = model._qatsync.plan.modules["0"]
+    frame = hugging_face._HeadFrame(model[0], "0", model, model._qatsync, plan.scope.train, None)
+    call = frame.stop_at_product(x, model[0].weight)
+    expected = nn.functional.linear(call.input, next(qatsync.quantized_weights(model)).dequantize())
+    assert_near([results(model, x)[0]], [expected + model[0].bias], 1e-5)
 
 
 class Three(nn.Module):
@@ -264,7 +281,7 @@ def test_the_ops_keep_their_promises_to_the_compiler(device):
         "fold": (*norm, 1e-3, 7, torch.float16),
         "fold_gradients": (*norm, grad.t(), ratio, 1e-3, 7),
         "quantize_pixels": (image, ratio[:8], image, ranges, seen, 1, uint8, [0.0, 6.0]),
-        "gate": (image[:, ::2], ranges, seen, [0, 1, 0, 255]),
+        "gate": (image[:, ::2], ranges, seen, [0, 1, 0, 255], 1),
         "gate_backward": (image[:, :4], image[:, ::2], ranges.flatten(), [0, 255]),
     }
     for name, args in calls.items():

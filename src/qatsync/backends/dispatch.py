@@ -77,8 +77,10 @@ def activation(
         # transformers it fuses a quantizer into the op before it.
         if grid and log_scale_delta is None and is_channels_last(x):
             site = ranges, compiled.table_for_kernels(pending), row, grid, clamp
-            y = compiled_kernels.quantized_sum(*terms, *site)
-            return x.copy_(y) if in_place else y
+            y = compiled_kernels.quantized_sum(x, *terms, *site)
+            y = x.copy_(y) if in_place else y
+            compiled.sums.rounded = y, row, grid
+            return y
     if log_scale_delta is None and _host_takes(x, ranges) and is_plain_integer(fmt):
         seen = None if pending is None else pending[row]
         if (y := cpu.fake_quantize(x, ranges[row], seen, fmt, clamp, in_place)) is not None:
@@ -114,7 +116,8 @@ def fused_silu(
             compiled.table_for_kernels(pending),
             [*rows, fmt.number.qmin, fmt.number.qmax],
         )
-        y = compiled_kernels.silu(x.clone() if in_place else x, ranges, seen, numbers)
+        in_row = compiled.sums.row_of(x, grids.of_activation(fmt) if fmt.is_static_int8 else None)
+        y = compiled_kernels.silu(x.clone() if in_place else x, ranges, seen, numbers, in_row)
         return x.copy_(y) if in_place else y
     if not is_dense(x):
         return None

@@ -11,14 +11,21 @@ from torch.autograd.function import once_differentiable
 
 from qatsync.backends.triton.launch import launch
 from qatsync.backends.triton.layout import in_order
-from qatsync.backends.triton.rounding import as_stored, fake_quantize, grid_over, observe
+from qatsync.backends.triton.rounding import (
+    as_int8,
+    as_stored,
+    fake_quantize,
+    grid_over,
+    observe,
+    steps_of,
+)
 
 _BLOCK = 2048
 # The ranges, the pending observations, the gate's and the product's rows, and the grid's ends.
 Sites = tuple[Tensor, Tensor | None, int, int, int, int]
 
 
-@triton.jit(do_not_specialize=["gate_row", "out_row"])
+@triton.jit(do_not_specialize=["gate_row", "out_row", "in_row"])
 def _forward(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
@@ -28,6 +35,7 @@ def _forward(
     pending_ptr: tl.tensor,
     gate_row: int,
     out_row: int,
+    in_row: int,
     size: tl.tensor,
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
@@ -41,12 +49,17 @@ def _forward(
     y, _ = fake_quantize(product, grid_over(ranges_ptr + 2 * out_row, QMIN, QMAX), QMAX, False)
     tl.store(y_ptr + element, y, element < size)
     if copy_ptr is not None:
-        tl.store(copy_ptr + element, x, element < size)
+        copy = x
+        if copy_ptr.dtype.element_ty == tl.uint8:
+            grid = grid_over(ranges_ptr + 2 * in_row, QMIN, QMAX)
+            copy = as_int8(steps_of(x, grid, QMAX, False)[0] - grid[1]).to(tl.uint8, bitcast=True)
+        tl.store(copy_ptr + element, copy, element < size)
     if spans_ptr is not None:
         # A commit may come before the backward.
-        ends = tl.arange(0, 4)
-        spans = tl.load(ranges_ptr + 2 * tl.where(ends < 2, gate_row, out_row) + ends % 2)
-        tl.store(spans_ptr + ends, spans, ends + 4 * tl.program_id(0) < 4)
+        ends = tl.arange(0, 8)
+        rows = tl.where(ends < 2, gate_row, tl.where(ends < 4, out_row, in_row))
+        spans = tl.load(ranges_ptr + 2 * rows + ends % 2)
+        tl.store(spans_ptr + ends, spans, ends + 6 * tl.program_id(0) < 6)
     if pending_ptr is not None:
         observe(sigmoid, pending_ptr + 2 * gate_row, False)
         observe(product, pending_ptr + 2 * out_row, False)
@@ -64,23 +77,28 @@ def _backward(
     BLOCK: tl.constexpr,
 ) -> None:
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + element, element < size, other=0.0).to(tl.float32)
+    x = tl.load(x_ptr + element, element < size, other=0).to(tl.float32)
+    if x_ptr.dtype.element_ty == tl.uint8:
+        grid = grid_over(spans_ptr + 4, QMIN, QMAX)
+        x = as_stored((x + grid[1]) * grid[0], out_ptr)
     grad = tl.load(grad_ptr + element, element < size, other=0.0).to(tl.float32)
-    sigmoid = as_stored(tl.sigmoid(x), x_ptr)
+    sigmoid = as_stored(tl.sigmoid(x), out_ptr)
     gate, gate_passes = fake_quantize(sigmoid, grid_over(spans_ptr, QMIN, QMAX), QMAX, False)
-    gate = as_stored(gate, x_ptr)
+    gate = as_stored(gate, out_ptr)
     _, passes = fake_quantize(
-        as_stored(x * gate, x_ptr), grid_over(spans_ptr + 2, QMIN, QMAX), QMAX, False
+        as_stored(x * gate, out_ptr), grid_over(spans_ptr + 2, QMIN, QMAX), QMAX, False
     )
     slope = gate + tl.where(gate_passes, x * sigmoid * (1 - sigmoid), 0.0)
     tl.store(out_ptr + element, tl.where(passes, grad * slope, 0.0), element < size)
 
 
-def forward(x: Tensor, y: Tensor, copy: Tensor | None, spans: Tensor | None, sites: Sites) -> None:
+def forward(
+    x: Tensor, y: Tensor, copy: Tensor | None, spans: Tensor | None, sites: Sites, in_row: int = 0
+) -> None:
+    """A ``copy`` in uint8 gets the codes of ``x``, which the site in ``in_row`` has quantized."""
     size = x.numel()
-    launch(
-        _forward, -(-size // _BLOCK), (x, y, copy, spans, *sites[:4], size), (*sites[4:], _BLOCK)
-    )
+    args = x, y, copy, spans, *sites[:4], in_row, size
+    launch(_forward, -(-size // _BLOCK), args, (*sites[4:], _BLOCK))
 
 
 def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: Sequence[int]) -> Tensor:
@@ -92,7 +110,7 @@ def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: Sequence[int]) -> Ten
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sites: Sites, in_place: bool) -> Tensor:
-        new, spans = torch.empty_like(x), sites[0].new_empty(4)
+        new, spans = torch.empty_like(x), sites[0].new_empty(6)
         y, kept = (x, new) if in_place else (new, x)
         forward(x, y, new if in_place else None, spans, sites)
         if in_place:

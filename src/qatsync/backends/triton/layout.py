@@ -45,3 +45,10 @@ def row_tiles(rows: int, width: int) -> tuple[int, int, int, int]:
     block = max(1 << (width - 1).bit_length(), 8)
     each = max(_SMALLEST_TILE // block, 1)
     return -(-rows // each), each, block, min(each * block // _PER_WARP, 16)
+
+
+def channel_tiles(channels: int) -> tuple[int, int, int]:
+    """For sums over pixels: parts of them, blocks of channels, and eights of channels in each."""
+    across = min(1 << (channels // 8 - 1).bit_length(), 16)
+    blocks = -(-channels // (8 * across))
+    return max(528 // blocks, 1), blocks, across
