@@ -5,12 +5,14 @@
 
 import json
 import os
+import pickle
 import signal
 import tempfile
 from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -83,3 +85,14 @@ def write_fixture():
 
 if __name__ == "__main__":
     write_fixture()
+
+
+def test_a_file_from_before_torch_1_6_is_read_or_refused_as_such(tmp_path):
+    torch.save({"a": torch.ones(2)}, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    try:
+        torch.load(tmp_path / "old.pth", weights_only=True)
+    except pickle.UnpicklingError:  # newer versions of torch
+        with pytest.raises(ValueError, match="save it again"):
+            checkpoint.read(tmp_path / "old.pth")
+    else:
+        assert checkpoint.read(tmp_path / "old.pth")["a"].tolist() == [1, 1]

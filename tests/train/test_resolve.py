@@ -61,7 +61,7 @@ def test_a_resumed_run_inherits_what_is_not_typed(finished, data):
 def test_a_new_image_size_overrides_inherited_sizes(finished, tmp_path):
     saved = load(finished / "checkpoint.pth")
     saved["args"]["val_crop_size"] = 6
-    torch.save(saved, tmp_path / "c.pth", _use_new_zipfile_serialization=False)
+    torch.save(saved, tmp_path / "c.pth")
     for side, expected in ((8, 6), (32, 32)):
         found = settings(f"train --resume {tmp_path}/c.pth --image-size {side}")
         assert Preprocessing.choose(found, {}).val_crop_size == expected

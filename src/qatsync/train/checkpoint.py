@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import pickle
 import warnings
 import zipfile
 from collections.abc import Iterable
@@ -67,6 +68,7 @@ _KINDS: dict[str, Any] = {
     "scaler": dict[str, float],
     "validation": str | None,
 }
+_LEGACY_START = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 
 def save(content: dict[str, Any], paths: Iterable[Path]) -> None:
@@ -99,10 +101,17 @@ def read(path: Path, harmless: Iterable[Any] = ()) -> Any:
             with quiet, torch.serialization.safe_globals(list(harmless)):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
-            raise ValueError(f"{path} {_why_unreadable(path)}") from error
+            raise ValueError(f"{path} {_why_unreadable(path, error)}") from error
 
 
-def _why_unreadable(path: Path) -> str:
+def _why_unreadable(path: Path, error: Exception) -> str:
+    with open(path, "rb") as file:
+        is_legacy = file.read(len(_LEGACY_START)) == _LEGACY_START
+    if is_legacy and "zipfile format" in str(error):
+        return (
+            "is in the format from before torch 1.6, which this torch cannot read safely. If you "
+            "trust it, load it with torch.load(..., weights_only=False) and save it again"
+        )
     with suppress(Exception), zipfile.ZipFile(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             return "is a TorchScript archive; save its state_dict() and pass that as --weights"
