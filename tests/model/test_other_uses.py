@@ -24,21 +24,43 @@ from tests.model.helpers import (
 from tests.models import relative_error, step
 
 
-def language_model(tied):
+def language_model(tied, recipe="int4-weight-only"):
     parts = {"embed": nn.Embedding(16, 32), "body": nn.Linear(32, 32), "head": nn.Linear(32, 16)}
     model = Net(lambda m, ids: m.head(m.body(m.embed(ids))), **parts)
     if tied:
         model.head.weight = model.embed.weight
-    return qatsync.prepare(model, torch.arange(4), "int4-weight-only")
+    return qatsync.prepare(model, torch.arange(4), recipe)
 
 
-def trained_with(model, loss):
+def trained_with(model, loss, steps=2):
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.01)
     with notices() as messages:
-        for _ in range(2):
+        for _ in range(steps):
             loss(model, torch.arange(4)).sum().backward()
             optimizer.step()
     return messages
+
+
+def fused_loss(model, ids):
+    return model.body(model.embed(ids)) @ model.head.weight.t()
+
+
+@pytest.mark.parametrize("way", ["embeddings", "trial forward", "teacher", "eval mode"])
+def test_nothing_else_passes_for_training_the_head(way):
+    embeddings = qatsync.Weights() if way == "embeddings" else None
+    model = language_model(True, qatsync.Recipe(activations=None, embeddings=embeddings))
+    teacher = copy.deepcopy(model.train(way != "eval mode"))
+    if way == "trial forward":
+        model(torch.arange(4))
+
+    def loss(model, ids):
+        with torch.no_grad():
+            wanted = teacher(ids) if way == "teacher" else 0
+        return (fused_loss(model, ids) - wanted).tanh()
+
+    (message,) = trained_with(model, loss, steps=11)
+    assert "never calls head:linear" in message
+    assert "head:linear" in qatsync.summary(model).left_in_float
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -46,7 +68,7 @@ def trained_with(model, loss):
 def test_a_loss_that_reads_the_head_itself_is_reported(tied, frozen):
     model = language_model(tied)
     model.head.requires_grad_(not frozen)
-    (message,) = trained_with(model, lambda m, ids: m.body(m.embed(ids)) @ m.head.weight.t())
+    (message,) = trained_with(model, fused_loss)
     assert "never calls head:linear" in message
     assert "head:linear" in qatsync.summary(model).left_in_float
     trained_with(model, lambda m, ids: m(ids))

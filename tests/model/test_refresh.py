@@ -83,6 +83,7 @@ def test_fusing_without_a_refresh_gets_one_warning(fuse):
     assert "qatsync.refresh" in message
 
 
+@pytest.mark.filterwarnings("error:qatsync")
 def test_a_copied_layer_observes_for_the_model_that_it_joins():
     model = calibrated(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.rand(8, 4))
     model[0] = copy.deepcopy(model[0])
@@ -169,6 +170,54 @@ def test_sites_that_see_other_tensors_are_named(change, expected):
     for row, (name, span) in enumerate(qatsync.ranges(model).items()):
         assert (span in before.values()) == (name not in expected)
         assert bool(model.qatsync_updates[row]) == (name not in expected)
+
+
+def _stages():
+    """Each stage shrinks its input, so any that is taken out leaves the later ranges too narrow."""
+    model = nn.Sequential(*(nn.Sequential(conv(), trained_norm(), nn.ReLU()) for _ in range(4)))
+    for layer, norm, _ in model:
+        layer.bias.data.zero_()
+        norm.reset_parameters()
+        norm.weight.data.fill_(0.1)
+    return calibrated(model.eval(), images(32))
+
+
+def _hook(model):
+    model[1][2].register_forward_hook(lambda _, __, output: output * 5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.__setitem__(1, nn.Identity()),
+        lambda m: m.__delitem__(1),
+        lambda m: m.__delitem__(2),
+        lambda m: m[1].__setitem__(0, nn.Identity()),
+        lambda m: m[1].__delitem__(2),
+        lambda m: m[1].__setitem__(1, nn.Identity()),
+        lambda m: m[1][1].weight.data.mul_(20),
+        _hook,
+    ],
+    ids=["identity", "del", "del last but one", "conv", "relu", "norm", "values", "hook"],
+)
+def test_what_follows_a_removed_layer_or_a_new_op_is_named(change):
+    model, x = _stages(), images(32)
+    first = qatsync.ranges(model)["0.0:conv.in"]
+    change(model)
+    with notices() as messages:
+        named = qatsync.refresh(model, x)
+    assert "qatsync.calibrate" in messages[0]
+    assert any(name[0] == "2" for name in named)
+    assert qatsync.ranges(model)["0.0:conv.in"] == first
+    assert "0.0:conv.in" not in named
+
+
+def test_a_deleted_layer_is_reported_by_the_first_step():
+    model = _stages()
+    del model[1]
+    with notices() as messages:
+        step(model.train(), images())
+    assert any("1.0" in message and "qatsync.refresh" in message for message in messages)
 
 
 def test_a_refreshed_model_is_one_that_was_prepared_so():

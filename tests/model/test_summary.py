@@ -56,7 +56,7 @@ def test_every_embedding_of_bert_is_listed():
     kind = KINDS["bert"]
     left = qatsync.summary(qatsync.prepare(kind.build(), kind.example())).left_in_float
     embeddings = [reason for name, reason in left.items() if "embeddings" in name]
-    assert embeddings == ["it is an embedding, which Recipe(embeddings=...) quantizes"] * 3
+    assert embeddings == ["it is an embedding, and its recipe has no embeddings="] * 3
     assert set(left.values()) == {embeddings[0], BOTH}
 
 

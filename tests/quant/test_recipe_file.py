@@ -1,8 +1,11 @@
 import json
+import pickle
+from pathlib import Path
 
 import pytest
+import torch
 
-from qatsync import Activations, Recipe, Weights
+from qatsync import Activations, Recipe, Weights, prepare
 from qatsync.formats.recipe import RECIPES
 
 ELABORATE = Recipe(
@@ -61,3 +64,15 @@ def test_a_mistake_is_named(text, message, path):
     with pytest.raises(ValueError, match=r"cannot read the recipe .*recipe\.json") as error:
         Recipe.load(path)
     assert message in str(error.value)
+
+
+def test_a_recipe_that_the_first_release_pickled_opens():
+    stored = pickle.loads((Path(__file__).parents[1] / "fixtures/recipe-v1.pickle").read_bytes())
+    inner = Recipe(Weights(8, "tensor"), None)
+    assert stored == Recipe(Weights(4, "group", 64), Activations(4), 0.1, {"a": None}, inner)
+
+
+def test_a_group_size_without_groups_is_pointed_out(tmp_path):
+    (tmp_path / "r.json").write_text('{"weights": {"bits": 4, "group_size": 128}}')
+    with pytest.warns(UserWarning, match="group_size=128 has no effect with per='channel'"):
+        prepare(torch.nn.Linear(128, 2), torch.ones(1, 128), Recipe.load(tmp_path / "r.json"))

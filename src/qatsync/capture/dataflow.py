@@ -43,6 +43,7 @@ class _Trail:
     """An entry of ``Graph.tensors`` in the making."""
 
     upstream: int = 0
+    parents: frozenset["_Trail"] = frozenset()  # the nearest ones that have ports
     ports: set[Port] = field(default_factory=set)
 
 
@@ -128,7 +129,9 @@ class DataFlow:
     def finish(self, outputs: list[Tensor]) -> None:
         self.kept(outputs)
         self.graph.ends = self.ends.found()
-        self.graph.tensors = {frozenset(trail.ports): trail.upstream for trail in self._trails}
+        ports = {trail: frozenset(trail.ports) for trail in self._trails}
+        self.graph.tensors = {ports[trail]: trail.upstream for trail in ports}
+        self.graph.parents = {ports[trail]: [ports[p] for p in trail.parents] for trail in ports}
 
     def run_other(
         self,
@@ -297,7 +300,9 @@ def _can_wait(value: _Value) -> bool:
 
 
 def _after(values: list[_Value]) -> _Trail:
-    return _Trail(reduce(or_, (value.trail.upstream for value in values), 0))
+    trails = [value.trail for value in values]
+    parents = frozenset().union(*([trail] if trail.ports else trail.parents for trail in trails))
+    return _Trail(reduce(or_, (trail.upstream for trail in trails), 0), parents)
 
 
 def _has_weight(values: list[_Value]) -> bool:

@@ -144,6 +144,8 @@ class Graph:
     matrices: list[str] = field(default_factory=list)  # the parameters with two axes or more
     # The ports that each tensor passes, and a bit for each of ``modules`` that it depends on.
     tensors: dict[frozenset[Port], int] = field(default_factory=dict)
+    # For each of ``tensors``, those that it was computed from. Parents come before children.
+    parents: dict[frozenset[Port], list[frozenset[Port]]] = field(default_factory=dict)
 
     def merge(self, other: "Graph") -> None:
         for key, node in other.nodes.items():
@@ -160,6 +162,7 @@ class Graph:
         self.products = other.products | self.products
         self.modules, self.matrices = other.modules, other.matrices
         self.tensors |= other.tensors
+        self.parents |= other.parents
         for name, reader in other.readers.items():
             self.readers[name] = reader and self.readers.get(name, reader)
 

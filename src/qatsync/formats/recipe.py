@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -130,6 +131,18 @@ def check_overrides(recipe: Recipe, module_names: Iterable[str]) -> None:
         if not any(_covers(glob, name) for name in names):
             raise ValueError(
                 f"the override {glob!r} matches no module; model.named_modules() lists their names"
+            )
+
+
+def check_group_sizes(recipe: Recipe) -> None:
+    """Other tools take a group size alone to mean groups."""
+    recipes = filter(None, (recipe, recipe.first_and_last, *recipe.overrides.values()))
+    for spec in {spec for each in recipes for spec in (each.weights, each.embeddings) if spec}:
+        if spec.per != "group" and spec.group_size != Weights.group_size:
+            warnings.warn(
+                f"qatsync: group_size={spec.group_size} has no effect with per={spec.per!r}; "
+                "add per='group'",
+                stacklevel=3,
             )
 
 

@@ -1,7 +1,8 @@
 """Finding the sites of a new plan that see the same tensors as sites of an old one.
 
 A tensor is known by the ports that it passes. Fusing or merging layers keeps what their readers
-see, so readers count first. A module that changed and took no other's place changes all after it.
+see, so readers count first. Any other change alters all that is computed from its result: a module
+that is new or different, a layer that was taken out, or an op that has come between two others.
 """
 
 from collections import defaultdict
@@ -14,13 +15,16 @@ from qatsync.planning.plan import Plan
 Ports = frozenset[Port]
 
 
-def matching_rows(old: Plan, new: Plan, replaced: Collection[str] = ()) -> dict[int, int]:
+def matching_rows(
+    old: Plan, new: Plan, replaced: Collection[str] = (), moved: Collection[str] = ()
+) -> dict[int, int]:
     """For each row of ``new`` that can keep a range: the row of ``old`` that has it.
 
     Args:
         replaced: Modules that have kept their name and class, but have other weights.
+        moved: Modules that now have another's name, as after a deletion from a ``Sequential``.
     """
-    tensors = _Tensors(old.graph, new.graph, replaced)
+    tensors = _Tensors(old.graph, new.graph, replaced, moved)
     rows_at: dict[tuple[Port, str], list[ActivationSite]] = defaultdict(list)
     for site, anchor in zip(old.sites, old.anchors, strict=True):
         rows_at[anchor].append(site)
@@ -50,22 +54,30 @@ def changed_modules(old: Graph, new: Graph, replaced: Collection[str]) -> set[st
 
 
 class _Tensors:
-    def __init__(self, old: Graph, new: Graph, replaced: Collection[str]) -> None:
+    def __init__(
+        self, old: Graph, new: Graph, replaced: Collection[str], moved: Collection[str]
+    ) -> None:
         self._old, self._new = _by_port(old), _by_port(new)
-        self._upstream, self._unreached = new.tensors, old.nodes.keys() & new.nodes.keys()
-        self._changed = changed_modules(old, new, replaced)
+        self._unreached = old.nodes.keys() & new.nodes.keys()
+        self._layers = {key for key, node in old.nodes.items() if node.weight_shape}
+        self._changed = changed_modules(old, new, {*replaced, *moved})
         gone = {name for name, info in old.modules.items() if new.modules.get(name) != info}
         self._removed = {name for name in gone if old.modules[name].has_state}
         harmless = _passing_through(new) & (_passing_through(old) | (self._changed - gone))
-        altering = self._changed - harmless - self._absorbing(new)
-        self._altered = sum(1 << i for i, name in enumerate(new.modules) if name in altering)
+        altering = (self._changed - harmless - self._absorbing(new)) | (set(moved) - harmless)
+        bits = sum(1 << i for i, name in enumerate(new.modules) if name in altering)
+        self._altered: set[Ports] = set()
+        for ports, upstream in new.tensors.items():
+            follows = not self._altered.isdisjoint(new.parents[ports])
+            if upstream & bits or follows or (ports not in old.tensors and self._is_rewired(ports)):
+                self._altered.add(ports)
 
     def same_as(self, port: Port) -> Ports:
         """The ports that the tensor at this one passed in the old graph, if it is unchanged."""
         if port not in self._new:  # of a layer that no example reached
             is_same = port.key in self._unreached and module_of(port.key.path) not in self._changed
             return frozenset([port] if is_same else [])
-        if any(self._upstream[ports] & self._altered for ports in self._new[port]):
+        if not self._altered.isdisjoint(self._new[port]):
             return frozenset()
         return frozenset().union(*map(self._twin, self._new[port]))
 
@@ -77,6 +89,30 @@ class _Tensors:
 
         candidates = (other for port in ports for other in self._old.get(port, ()))
         return max(candidates, key=likeness, default=frozenset())
+
+    def _is_rewired(self, ports: Ports) -> bool:
+        """Whether unchanged modules that met at this tensor did not before, or no longer do."""
+        twin = self._twin(ports)
+        unchanged = {
+            port
+            for port in ports ^ twin
+            if port in self._old and port in self._new
+            if module_of(port.key.path) not in self._changed
+        }
+        if any(port.is_output for port in unchanged & twin):
+            return True
+        joined = {other for port in unchanged & ports for other in self._old[port]}
+        return not all(self._was_fused(other, twin) for other in joined)
+
+    def _was_fused(self, before: Ports, after: Ports) -> bool:
+        """Whether a removed norm or the like lay between the two, straight after a layer."""
+        entered = {port.key.path for port in before if not port.is_output}
+        between = entered & {port.key.path for port in after if port.is_output}
+        return any(port.is_output and port.key in self._layers for port in before) and any(
+            module_of(path) in self._removed
+            and not any(key.path[: len(path)] == path for key in self._layers)
+            for path in between
+        )
 
     def _absorbing(self, new: Graph) -> set[str]:
         """The modules that take the input, or give the output, of one that was removed."""

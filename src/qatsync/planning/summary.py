@@ -77,7 +77,7 @@ def _why_float(graph: Graph, parameter: str, evaluated: set[str]) -> str | None:
     if reader == "" or (reader in _ELEMENTWISE and "weight" not in own_name):
         return None
     if reader == "embedding":
-        return "it is an embedding, which Recipe(embeddings=...) quantizes"
+        return "it is an embedding, and its recipe has no embeddings="
     if reader in ("matmul", "addmm", "linear", "conv"):
         return f"the '{reader}' that reads it stays in float"
     if reader is not None:

@@ -5,11 +5,13 @@ import weakref
 from collections import defaultdict
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from qatsync._torch_private import run_while_tracing
 from qatsync.capture.graph import Layer, module_of
 from qatsync.capture.survey import module_info
+from qatsync.distributed.shards import local
 from qatsync.ops.sites import WeightSite
 from qatsync.planning.plan import Plan
 from qatsync.runtime.method import Method
@@ -19,15 +21,31 @@ from qatsync.runtime.state import MARK, Root, is_prepared
 # By a plan's token, since neither a compiled forward nor a replica can write to the model: the
 # weight sites that training has run, and those whose weights it has used in some other way.
 _trained: defaultdict[str, set[str]] = defaultdict(set)
+_traced: defaultdict[str, set[str]] = defaultdict(set)  # a compiled forward tells only once
 _bypassed: defaultdict[str, set[str]] = defaultdict(set)
 _suspected: set[str] = set()
 # The models that a module has joined since they were last compared to their plans.
 edited: weakref.WeakSet[Root] = weakref.WeakSet()
+# The hidden copies of a model that came with a copied layer. They share its parameters until freed.
+abandoned: weakref.WeakSet[Root] = weakref.WeakSet()
+
+
+def note_trained(token: str, site: str) -> None:
+    _note(token, site, torch.compiler.is_compiling())
 
 
 @run_while_tracing
-def note_trained(token: str, site: str) -> None:
+def _note(token: str, site: str, is_traced: bool) -> None:
     _trained[token].add(site)
+    if is_traced:
+        _traced[token].add(site)
+
+
+def forget_trained(root: Root) -> None:
+    """What ran before the first step may have been a trial forward, and not the training loop."""
+    token = root._qatsync.plan.token
+    if vars(root).get("_qatsync_graphs") is None:  # a replayed CUDA graph tells nothing
+        _trained[token] = set(_traced[token])
 
 
 def check_for_bypasses(root: Root, held: set[int]) -> None:
@@ -51,8 +69,11 @@ def _read_in_float(root: Root, held: set[int]) -> list[str]:
     if not idle:
         return []
     parameters = dict(root.named_parameters())
-    stepped = {name for name, p in parameters.items() if id(p) in held and p.grad is not None}
-    stepped.difference_update(*(_made_of(site) for site in plan.weights if site.name in trained))
+    # A weight may be shared with a layer that did run. An embedding does not excuse its tied head.
+    layers = (op.weight for key, op in plan.ops.items() if plan.graph.nodes[key].op.is_layer)
+    excused = set().union(*(_made_of(site) for site in layers if site and site.name in trained))
+    suspects = set().union(*map(_made_of, idle)) - excused
+    stepped = {n for n, p in parameters.items() if n in suspects and id(p) in held and _moves(p)}
     # Beside adapters the head is frozen, so no gradient tells of it.
     frozen = {name for name, p in parameters.items() if not p.requires_grad}
     in_training = [op.weight for key, op in plan.ops.items() if key.path in plan.graph.train_calls]
@@ -62,6 +83,11 @@ def _read_in_float(root: Root, held: set[int]) -> list[str]:
         for s in idle
         if _made_of(s) & (stepped | frozen if s is head and trained else stepped)
     ]
+
+
+def _moves(parameter: nn.Parameter) -> bool:
+    """``zero_grad(set_to_none=False)`` leaves a gradient on a layer that has not run since."""
+    return parameter.grad is not None and bool(local(parameter.grad).count_nonzero())
 
 
 def _made_of(site: WeightSite) -> set[str]:

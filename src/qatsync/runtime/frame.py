@@ -89,7 +89,7 @@ class Frame(ModuleCall):
         if plan is None:
             return self._run_other(func, args, kwargs)
         if self.state.quantizer is not None:
-            if plan.weight is not None and self.root.training:
+            if plan.weight is not None and self._is_part_of_a_step():
                 note_trained(self.state.plan.token, plan.weight.name)
             return self._noted(op, plan, bound, self._run_planned(op, plan, func, bound, rest))
         if plan.weight is not None and isinstance(op, WeightedOp) and op.has_one_weight:
@@ -98,6 +98,13 @@ class Frame(ModuleCall):
 
     def _run_planned(self, op: Op, plan: OpPlan, func: Any, args: list[Any], rest: Keywords) -> Any:
         return op.run(self, plan, func, args, rest)
+
+    def _is_part_of_a_step(self) -> bool:
+        """Frozen layers train under no_grad too. A teacher's copy of a trainable one does not."""
+        if torch.is_grad_enabled() or not self.root.training:
+            return torch.is_grad_enabled()
+        parameters = () if torch.compiler.is_compiling() else self.module.parameters()
+        return not any(parameter.requires_grad for parameter in parameters)
 
     def _tied_to_deltas(self, weight: Tensor) -> Tensor:
         """In float too, the log-scale deltas need a gradient: DDP waits for every parameter's."""

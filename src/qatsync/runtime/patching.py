@@ -169,6 +169,7 @@ def _take_copies(new: nn.Module, root: Root) -> None:
     for module in filter(is_prepared, modules):
         other = vars(module)[MARK].args[1]
         if other is not root and other._qatsync.plan is root._qatsync.plan:
+            changes.abandoned.add(other)
             for method in methods_of(other):
                 if method.args[0] is module:
                     method.bind(root, method.args[2])

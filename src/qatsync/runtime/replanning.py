@@ -1,6 +1,6 @@
 """Giving a prepared model another plan, and keeping the state that still holds under it."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -85,11 +85,15 @@ def still_pinned(old: Plan, new: Plan) -> list[str]:
     return [s.name for s in old.weights if s.pinned and (s.name, s.format, s.shape) in sites]
 
 
-def take_plan(root: Root, plan: Plan, replaced: Collection[str] = ()) -> list[str]:
-    """Returns the sites that have lost a real range, or are new beside sites that have one."""
+def take_plan(root: Root, plan: Plan, rows: Mapping[int, int] | None = None) -> list[str]:
+    """Returns the sites that have lost a real range, or are new beside sites that have one.
+
+    Args:
+        rows: From ``matching_rows``, if the model's layers have changed.
+    """
     old = root._qatsync.plan
     before = dict(root.named_buffers(recurse=False))
-    rows = matching_rows(old, plan, replaced)
+    rows = matching_rows(old, plan) if rows is None else rows
     with torch.inference_mode(False), torch.no_grad():
         create_tables(root, plan)
         for name in ("qatsync_ranges", "qatsync_updates"):

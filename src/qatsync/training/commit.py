@@ -114,10 +114,10 @@ def after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
 
 
 def _after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
+    _check_for_changes(root, held)
     if _is_training(root):
         _check_deltas_are_held(root, held)
         _check_frozen_ranges_are_real(root)
-        _check_for_bypasses(root, held)
         # GradScaler skips a plain optimizer's step, but has a fused one run and do nothing.
         _commit(root, getattr(optimizer, "found_inf", None))
     else:
@@ -125,13 +125,18 @@ def _after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
         _check_eval_mode_is_meant(root, held)
 
 
-def _check_for_bypasses(root: Root, held: set[int]) -> None:
+def _check_for_changes(root: Root, held: set[int]) -> None:
     """With several workers this waits some steps: a gradient may be from another's branch."""
     state = root._qatsync
-    if root.training and state.quantizer is not None:
-        steps = _steps[root] = _steps.get(root, 0) + 1
-        if steps == (_PATIENCE if state.workers.together else 1) or steps % _RARELY == 0:
-            changes.check_for_bypasses(root, held)
+    if state.quantizer is None or root in changes.abandoned:
+        return
+    steps = _steps[root] = _steps.get(root, 0) + 1
+    first = _PATIENCE if state.workers.together else 1
+    if steps in (first, first + _PATIENCE) or steps % _RARELY == 0:
+        changes.check_layers(root)
+        changes.check_for_bypasses(root, held)
+    if steps == first:
+        changes.forget_trained(root)
 
 
 def _check_frozen_ranges_are_real(root: Root) -> None:

@@ -12,7 +12,7 @@ from qatsync.capture.survey import add_unreached_layers, capture
 from qatsync.data_parallel.wrappers import unwrap
 from qatsync.distributed import unsharded
 from qatsync.distributed.workers import Workers
-from qatsync.formats.recipe import Recipe, check_overrides
+from qatsync.formats.recipe import Recipe, check_group_sizes, check_overrides
 from qatsync.interception.forwards import can_wrap
 from qatsync.ops import adapters
 from qatsync.planning.experts import NOT_ASKED
@@ -80,6 +80,7 @@ def prepare(
             check_model(root, more_examples)
             agreement.check_same_model(root, chosen, runtime, workers)
             check_overrides(chosen, (name for name, _ in root.named_modules()))
+            check_group_sizes(chosen)
             plan = capture_and_plan(root, [example, *more_examples], chosen, runtime, workers)
             ddp.check_wrappers(model, plan)
         if problem := runtime.cannot_ship(plan.ops):

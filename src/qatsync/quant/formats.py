@@ -1,0 +1,3 @@
+from qatsync.formats.specs import Activations, Weights
+
+__all__ = ["Activations", "Weights"]

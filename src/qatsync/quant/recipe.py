@@ -1,0 +1,3 @@
+from qatsync.formats.recipe import Recipe
+
+__all__ = ["Recipe"]
