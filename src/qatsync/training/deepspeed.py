@@ -83,8 +83,12 @@ def _commit(engine: Any, root: Root) -> None:
     # The commit zeroes the deltas. So that they stay zero, their float32 copy must be as well.
     with deepspeed.zero.GatheredParameters(deltas, 0, enabled=shards.is_zero3(deltas)):
         commit.after_step(root, engine.optimizer, held)
-        zeros = torch.zeros_like(deltas, dtype=torch.float32)
-    deepspeed.utils.safe_set_full_fp32_param(deltas, zeros)
+    utils = deepspeed.utils
+    if shards.is_zero3(deltas):  # there, setting the whole fails unless the shards are equal
+        own = utils.safe_get_local_fp32_param(deltas)
+        utils.safe_set_local_fp32_param(deltas, torch.zeros_like(own))
+    else:
+        utils.safe_set_full_fp32_param(deltas, torch.zeros_like(deltas, dtype=torch.float32))
 
 
 def expose_linear() -> None:
