@@ -159,6 +159,25 @@ def test_a_later_load_on_one_rank_is_an_error_on_all(setup):
 
 
 @case
+def loading_into_shards(device):
+    if device != "cpu":
+        return None
+    model = _prepared(device, 0)
+    qatsync.freeze(model)
+    _steps(fully_shard(model, mesh=init_device_mesh(device, (world_size(),))), device, 1)
+    if dist.get_rank() == 0:
+        model.load_state_dict({"qatsync_ranges": 2 * model.qatsync_ranges}, strict=False)
+    with pytest.raises(RuntimeError) as caught:
+        _steps(model, device, 1)
+    return str(caught.value)
+
+
+@setups(nccl=[])
+def test_frozen_ranges_of_a_sharded_model_are_compared_too(setup):
+    assert all("statistics differ" in error for error in case.results(loading_into_shards, setup))
+
+
+@case
 def evaluating_other_weights(device):
     model = _prepared(device, 0)
     wrapped = ddp(model) if dist.is_initialized() else model

@@ -120,6 +120,7 @@ def _after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
         _check_frozen_ranges_are_real(root)
         # GradScaler skips a plain optimizer's step, but has a fused one run and do nothing.
         _commit(root, getattr(optimizer, "found_inf", None))
+        sync.check_in_if_sharded(root)
     else:
         _drop_deltas(root)
         _check_eval_mode_is_meant(root, held)

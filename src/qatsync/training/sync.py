@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatsync.distributed import batch_norm, messages
+from qatsync.distributed import batch_norm, messages, shards
 from qatsync.formats import ranges
 from qatsync.interception.sync_norm import is_stock
 from qatsync.runtime.state import Root
@@ -48,7 +48,14 @@ def commits_by_message(root: Root) -> bool:
 def check_in(root: Root) -> None:
     """The commit's check that the workers have one state, for a step without a commit."""
     if root._qatsync.plan.sites or len(_synced_floats(root)) > 1:
-        _checked_max(root, [], "the start of a step with fixed ranges")
+        _checked_max(root, [], "a step with fixed ranges")
+
+
+def check_in_if_sharded(root: Root) -> None:
+    """After an optimizer's step, which all workers of a sharded model take. DDP does it earlier."""
+    if root._qatsync.workers.together and not commits_by_message(root) and shards.has_shards(root):
+        agreement.sync_ranks_once(root)
+        check_in(root)
 
 
 def announce(root: Root, place: str) -> None:
