@@ -23,6 +23,8 @@ multiprocessing.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.optim",
         "torch.distributed.tensor",
+        "transformers.models.llama.modeling_llama",
+        "transformers.trainer",
         "qatsync",
     ]
 )

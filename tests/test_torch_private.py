@@ -19,6 +19,13 @@ def test_in_backward():
     assert not private.in_backward()
 
 
+def test_after_backward():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    (2 * x).sum().backward()
+    assert seen == [2]
+
+
 def test_tensor_versions():
     x = torch.zeros(1)
     with torch.inference_mode():

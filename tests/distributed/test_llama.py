@@ -215,3 +215,29 @@ def test_a_sharded_model_streams_the_files_of_a_whole_one(setup):
         assert files
         assert [name for name in expected if files.get(name) != expected[name]] == []
     assert all(not files for files, _ in second)
+
+
+@case
+def with_its_own_tp_plan(device):
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    if device != "cpu":
+        return None
+    llama.as_if_launched(device)
+    with tempfile.TemporaryDirectory() as folder:
+        folders = [folder]
+        dist.broadcast_object_list(folders)
+        llama.float_llama(torch.float32).save_pretrained(folders[0])
+        dist.barrier()
+        split = DistributedConfig(tp_size=2)
+        model = transformers.LlamaForCausalLM.from_pretrained(folders[0], distributed_config=split)
+        dist.barrier()
+    with pytest.raises(ValueError, match="does not support") as caught:
+        qatsync.prepare(model, llama.batch())
+    return str(caught.value)
+
+
+@setups(nccl=[])
+def test_the_tp_plan_of_transformers_is_refused_by_name(setup):
+    assert all("tp_plan of transformers" in e for e in case.results(with_its_own_tp_plan, setup))
