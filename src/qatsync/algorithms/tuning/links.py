@@ -27,6 +27,7 @@ from qatsync.formats.reference import Norm
 from qatsync.ops import layers as ops
 from qatsync.ops.adapters import is_adapter
 from qatsync.ops.base import LayerCall
+from qatsync.ops.sites import OpPlan
 from qatsync.runtime.quantizer import Context
 
 _SAME_GRADIENT = 0.05  # loose enough for half precision
@@ -80,6 +81,9 @@ class _Scaling(Onlooker):
             args[call.op.data[0]] = call.input * scaled
             call = LayerCall(call.op, call.plan, call.func, args, call.rest)
         return super().layer(context, call, norm)
+
+    def note_float_input(self, context: Context, plan: OpPlan, maker: str) -> None:
+        """The probes put products between layers, which are none of the model's doing."""
 
 
 def likely_links(
