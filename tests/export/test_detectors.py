@@ -62,7 +62,7 @@ def _rcnn(kind, **options):
 def _ssd():
     backbone, boxes = Backbone(2), detection.anchor_utils.DefaultBoxGenerator([[2]] * 2)
     backbone.out_channels = [32, 32]
-    return detection.SSD(backbone, boxes, (48, 48), 3)
+    return detection.ssd.SSD(backbone, boxes, (48, 48), 3, detections_per_img=20)  # more would tie
 
 
 DETECTORS = {

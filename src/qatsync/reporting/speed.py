@@ -11,12 +11,13 @@ from typing import Any
 from torch import nn
 
 from qatsync.exporters import export
-from qatsync.exporters.timing import Kernel
+from qatsync.exporters.timing import NOISE, Kernel
 from qatsync.runtime.state import roots
 from qatsync.training.controls import disabled
 
 PRINTED_ROWS = 15
 _PRINTED_OPS = 6
+_ADVICE = "qatsync.tune has the layers that are slower as integers compute in float."
 # For each target: the module of ``exporters`` that has its ``measure``, and its files' suffix.
 _RUNTIMES = {
     "onnxruntime": ("onnx.timing", ".onnx"),
@@ -80,15 +81,14 @@ class Benchmark:
             *(["", "Between the layers:"] if rest else []),
             *(_line(row, width) for row in rest[:_PRINTED_OPS]),
         ]
-        if self.speed_up < 1:
-            lines += ["", f"The quantized file is slower than the float one. {ADVICE}"]
+        if self.quantized_ms > NOISE * self.float_ms:
+            lines += ["", f"The quantized file is slower than the float one. {_ADVICE}"]
         return "\n".join(lines)
 
     def __str__(self) -> str:
         return self.table()
 
 
-ADVICE = "qatsync.tune has the layers that are slower as integers compute in float."
 _HEAD = LayerSpeed("layer", "", False, 0, 0)
 
 

@@ -11,6 +11,7 @@ from torch.optim.swa_utils import update_bn
 
 import qatsync
 from qatsync.exporters import suffix_of
+from qatsync.exporters.timing import NOISE
 from qatsync.train import checkpoint, classifier, output, tuning
 from qatsync.train.epoch import seed_of, train_epoch
 from qatsync.train.job import Job
@@ -20,7 +21,6 @@ from qatsync.train.signals import Interrupted
 from qatsync.train.world import World
 
 _EXPORT_TOLERANCE = 1.0  # points of top-1
-_TIMING_NOISE = 1.03
 
 
 def train(settings: Settings, world: World) -> int:
@@ -261,7 +261,7 @@ def _file_name(job: Job, stem: str = "model") -> str:
 def _warn_if_slower(job: Job) -> None:
     scores = job.progress.scores
     before, after = (scores.get(row, {}).get("latency_ms") for row in ("float", "exported"))
-    if job.settings.export and before and after and after > _TIMING_NOISE * before:
+    if job.settings.export and before and after and after > NOISE * before:
         job.log.say(
             f"Warning: on this CPU the exported file takes {after / before:.2f} times as long as "
             "the float one. `qatsync benchmark CHECKPOINT` shows which layers are slow."
