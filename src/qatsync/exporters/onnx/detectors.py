@@ -3,6 +3,9 @@
 A trace does not know how many boxes there are, so it cannot branch on that or loop over them.
 """
 
+# onnxscript compiles the loop below from its source, in which lists and ints stand for tensors.
+# mypy: disable-error-code="arg-type, call-overload, return-value, type-var"
+
 import math
 import sys
 from collections.abc import Iterator, Sequence
