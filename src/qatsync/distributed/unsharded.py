@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -68,7 +68,8 @@ def gathered(model: nn.Module, keep: bool) -> Iterator[nn.Module]:
             for name, child in children.items():
                 if child is not None and shards.is_fsdp1(child):
                     stack.enter_context(_set(children, name, child.module))
-        yield model.module if shards.is_fsdp1(model) or shards.is_deepspeed(model) else model
+        is_wrapper = shards.is_fsdp1(model) or shards.is_deepspeed(model)
+        yield cast(nn.Module, model.module) if is_wrapper else model
 
 
 @contextmanager
