@@ -150,8 +150,10 @@ def _place(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def why_capture_failed(error: Exception) -> str:
+def why_capture_failed(error: BaseException) -> str:
     """Only a capture can tell: transformers, for one, reads values unless it is being captured."""
+    while "previous error" in str(error) and error.__context__ is not None:
+        error = error.__context__  # code that ran on the way out has failed in its turn
     own = [
         f" at {frame.f_code.co_filename}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__)
