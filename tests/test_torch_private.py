@@ -417,4 +417,20 @@ def test_may_be_checkpointed(reentrant):
 def test_lists_of_tensors():
     x = torch.zeros(1)
     private.copy_each([x], private.multiply_each([torch.ones(1)], 2))
-    assert (x.item(), private.versions_or_zeros([x, None])) == (2, [1, 0])
+    private.add_to_each([x], 1)
+    assert (x.item(), private.versions_or_zeros([x, None])) == (3, [2, 0])
+
+
+def test_an_autograd_function_from_outside():
+    class Doubled(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    y = private.bare_apply(Doubled)(torch.ones(1, requires_grad=True))
+    assert (y.item(), private.backward_of(y.grad_fn)) == (2, Doubled.backward)
+    assert private.backward_of(y) is None
+
+
+def test_any_autocast():
+    with torch.autocast("cpu"):
+        assert private.is_any_autocast_enabled()
+    assert not private.is_any_autocast_enabled()

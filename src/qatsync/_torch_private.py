@@ -119,6 +119,7 @@ DefaultDeviceMode = torch.utils._device.DeviceContext
 COMPILED_BACKWARD = "CompiledFunctionBackward"
 COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
 multiply_each = torch._foreach_mul
+add_to_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 
 

@@ -225,6 +225,15 @@ def test_a_gradient_penalty(device, compare, wide):
     compare(model, step, 1e-3)
 
 
+def test_a_forward_that_reads_the_count_of_batches(device, compare):
+    def step(model):
+        model.between = lambda model, x: x * model.first[1].num_batches_tracked
+        return model(x)
+
+    model, x = prepared(device, Net(), frozen=False)
+    compare(model, step)
+
+
 def test_an_overflow_leaves_the_running_statistics_finite(device, compare):
     def overflows(model, x):
         return x * torch.tensor([1, torch.inf], device=device).view(2, 1, 1)

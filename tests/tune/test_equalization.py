@@ -166,6 +166,9 @@ def test_input_factors_ship_and_survive(target, tmp_path):
     assert error(shipped, model, test) < 2e-3
 
     state, expected = copy.deepcopy(model.state_dict()), output(model, test)
+    with qatsync.cached(model):
+        for _ in range(4):
+            assert torch.equal(output(model, test), expected)
     baseline.load_state_dict(state)
     assert torch.equal(output(baseline, test), expected)
     assert qatsync.refresh(model, test) == []

@@ -22,7 +22,9 @@ class ModuleMode(TorchFunctionMode):
 
 
 def current() -> Any:
-    for position in range(private.mode_count() - 1, -1, -1):
+    position = private.mode_count()
+    while position:
+        position -= 1
         mode = private.mode_at(position)
         if isinstance(mode, ModuleMode):
             return mode

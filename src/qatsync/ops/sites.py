@@ -1,7 +1,7 @@
 """What a plan says about one op. All of it is immutable."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
@@ -51,12 +51,6 @@ class WeightSite:
     # In the model's table of factors: a power of two for each input feature. The input is
     # multiplied and the weight divided by it before either is rounded, which evens out outliers.
     factors: Stretch | None = None
-
-    @property
-    def only_rounds(self) -> bool:
-        """Whether it asks for nothing but a rounded weight, which is all that shortcuts give."""
-        bare = WeightSite(self.name, self.format, self.shape, self.sources)
-        return replace(self, clips=None, pinned=None) == bare
 
 
 @dataclass(frozen=True)

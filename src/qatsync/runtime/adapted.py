@@ -12,10 +12,8 @@ from qatsync.ops.adapters import LowRank
 from qatsync.ops.base import Keywords, LayerCall, Op, WeightedOp
 from qatsync.ops.layers import ADDMM, LINEAR
 from qatsync.ops.sites import OpPlan
-from qatsync.runtime import frozen_linear
+from qatsync.runtime import cached_layers, frozen_linear
 from qatsync.runtime.frame import Frame
-from qatsync.runtime.quantizer import Quantizer, stored_scales
-from qatsync.runtime.weight_cache import cache_of
 
 
 class AdaptedFrame(Frame):
@@ -64,7 +62,9 @@ class AdaptedFrame(Frame):
             call = LayerCall(op, plan, func, op.with_quantized_inputs(self, plan, args), rest)
             return self.quantize(plan.output, frozen_linear.run(self, call, low_ranks[0]))
 
-        if (y := self._from_cache(LayerCall(op, plan, func, args, rest), low_ranks)) is not None:
+        if (
+            y := cached_layers.run(self, LayerCall(op, plan, func, args, rest), low_ranks)
+        ) is not None:
             return y
 
         def layer(_: Tensor) -> Tensor:
@@ -77,23 +77,6 @@ class AdaptedFrame(Frame):
             return layer(x)
         # Backward merges and rounds again, and stops short of the product.
         return checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
-
-    def _from_cache(self, call: LayerCall, low_ranks: list[LowRank]) -> Tensor | None:
-        """Inside ``cached``, inference merges and rounds only once."""
-        cache, plan, site = cache_of(self.root), call.plan, call.plan.weight
-        if cache is None or torch.is_grad_enabled() or type(self.state.quantizer) is not Quantizer:
-            return None
-        if site is None or not site.only_rounds or plan.fold or plan.bias:
-            return None
-        stored = stored_scales(self, site, call.weight) or ()
-        weight = cache.get(
-            site.name,
-            call.weight,
-            [site.format, *stored, *(part for each in low_ranks for part in each)],
-            lambda: self.quantize_weight(site, adapters.merged(call.weight, low_ranks)),
-        )
-        call.args = call.op.with_quantized_inputs(self, plan, call.args)
-        return self.quantize(plan.output, call.compute(weight, call.bias))
 
     def _is_adapted_product(self, op: Any, plan: OpPlan, args: list[Any]) -> bool:
         if plan.weight is None or not (op is LINEAR or op is ADDMM):

@@ -48,7 +48,7 @@ def _choose(module: nn.Module, root: Root, plan: ModulePlan) -> Callable[..., An
         return None
     if type(module) is nn.Linear and nn.Linear.forward is _LINEAR_FORWARD:
         op = table.ops["linear"].items[0] if "linear" in table.ops else None
-        is_plain = op is not None and (op.weight is None or op.weight.only_rounds)
+        is_plain = op is not None and (op.weight is None or op.weight.factors is None)
         return _Linear(module, root, plan, op) if op is not None and is_plain else None
     has_weights = any(p.dim() > 1 for p in module.parameters(recurse=False))
     return None if table.ops or has_weights else original(module, "forward", None)

@@ -17,6 +17,7 @@ from qatsync.ops.table import OPS
 from qatsync.planning.plan import ModulePlan, Scope
 from qatsync.runtime import (
     batch_norm,
+    cached_layers,
     folding,
     frozen_linear,
     fused_linear,
@@ -29,8 +30,6 @@ from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.notices import CALL_REFRESH
 from qatsync.runtime.quantizer import factors_in
 from qatsync.runtime.stand_in import settled
-
-_DATA_ACCESS = frozenset({Tensor.data.__get__, Tensor.data.__set__})  # type: ignore[attr-defined]
 
 
 class Frame(ModuleCall):
@@ -51,11 +50,11 @@ class Frame(ModuleCall):
             return recompute.trace(self, func, args, kwargs or {})
         if func is torch.Tensor.unflatten:
             func = torch.unflatten  # torch 2.11 cannot compile the method from inside a mode
-        elif not torch.compiler.is_compiling() and self.gpu is not None and func in _DATA_ACCESS:
-            self.gpu.weights.close()  # a write through .data would leave no other trace
         return self._run_other(func, args, kwargs or {})
 
     def _run_other(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_compiling() and self.gpu is not None:
+            self.gpu.before_other_op(func)
         if self.input_check is None or self.module.training or torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         return self.input_check.run(func, args, kwargs)
@@ -97,6 +96,10 @@ class Frame(ModuleCall):
         return func(*bound, **rest)
 
     def _run_planned(self, op: Op, plan: OpPlan, func: Any, args: list[Any], rest: Keywords) -> Any:
+        if plan.weight is not None and plan.weight.factors and isinstance(op, WeightedOp):
+            output = cached_layers.run(self, LayerCall(op, plan, func, args, rest))
+            if output is not None:
+                return output
         return op.run(self, plan, func, args, rest)
 
     def _is_part_of_a_step(self) -> bool:

@@ -19,6 +19,8 @@ from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.state import Root
 from qatsync.runtime.statistics_backup import Buffers, StatisticsBackup
 
+_DATA_ACCESS = frozenset({Tensor.data.__get__, Tensor.data.__set__})  # type: ignore[attr-defined]
+
 
 class _Memory(NamedTuple):
     """What a forward leaves for the next. None of it refers to a module."""
@@ -63,6 +65,7 @@ class GpuForward:
         self._root, self._device_type = root, ranges.device.type
         self.weights, self.statistics = Lookahead(root, schedule), StatisticsBackup(norms, ranges)
         self.has_own_statistics = not (state.workers.together or state.frozen_batch_norm)
+        self.counts: list[Tensor] = []  # of the norms that have run and are yet to count that
         pending = None if state.frozen_ranges else root._qatsync_pending
         self.sites = kernels("eager_sites").EagerSites(ranges, pending, launchers)
 
@@ -74,11 +77,24 @@ class GpuForward:
             return None
         return self.sites.activation(x, site.row, site.format, clamp, in_place)
 
+    def before_other_op(self, func: Any) -> None:
+        """For an op that has no plan, and so may do anything."""
+        if self.counts:
+            self._count_batches()
+        if func in _DATA_ACCESS:
+            self.weights.close()  # a write through .data would leave no other trace
+
+    def _count_batches(self) -> None:
+        counts, self.counts = self.counts, []
+        private.add_to_each(counts, 1)
+
     def autocast_dtype(self) -> torch.dtype | None:
         kind = self._device_type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def close(self) -> None:
+        if self.counts:
+            self._count_batches()
         self.statistics.restore()
         self.weights.close()
         schedule = self.weights.next_schedule()

@@ -73,7 +73,7 @@ def _live(gpu: GpuForward, m: Any, norm: Norm, x: Tensor) -> Tensor | None:
         return None
     if not (gpu.has_own_statistics and m.track_running_stats and gpu.statistics.covers(buffers)):
         return None
-    count.add_(1)
+    gpu.counts.append(count)
     return F.batch_norm(x, *norm[:4], True, momentum, norm.eps)
 
 
