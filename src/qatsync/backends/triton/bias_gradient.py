@@ -24,19 +24,24 @@ def _backward(
 ) -> None:
     blocks: tl.constexpr = (EIGHTS + ACROSS - 1) // ACROSS
     part = tl.program_id(0) // blocks
-    eight = tl.program_id(0) % blocks * ACROSS + tl.arange(0, ACROSS)[None, :, None]
-    place = tl.arange(0, 8)[None, None, :]
-    total = tl.zeros((DOWN, ACROSS, 8), tl.float32)
+    # Two axes and not three, or Triton lays a warp's threads along the pixels.
+    cell, place = tl.arange(0, DOWN * ACROSS), tl.arange(0, 8)[None, :]
+    first = tl.program_id(0) % blocks * ACROSS
+    eight = first + cell % ACROSS
+    total = tl.zeros((DOWN * ACROSS, 8), tl.float32)
     for start in range(part * DOWN, pixels, PARTS * DOWN):
-        pixel = start + tl.arange(0, DOWN)[:, None, None]
+        pixel = start + cell // ACROSS
         byte, exists = pixel.to(tl.int64) * EIGHTS + eight, (pixel < pixels) & (eight < EIGHTS)
+        element = byte[:, None] * 8 + place
+        grad = tl.load(grad_ptr + element, exists[:, None], other=0.0)
+        byte = tl.max_contiguous(byte, 1)  # or a thread loads two, and trades them through memory
         packed = tl.load(bits_ptr + byte, exists, other=0).to(tl.int32)
-        grad = tl.load(grad_ptr + byte * 8 + place, exists, other=0.0)
-        grad = tl.where(((packed >> place) & 1) != 0, grad, 0.0)
-        tl.store(out_ptr + byte * 8 + place, grad, exists)
+        grad = tl.where(((packed[:, None] >> place) & 1) != 0, grad, 0.0)
+        tl.store(out_ptr + element, grad, exists[:, None])
         total += grad.to(tl.float32)
-    sums_ptr += (part * EIGHTS + eight) * 8 + place
-    tl.store(sums_ptr, tl.sum(total, 0, keep_dims=True), eight < EIGHTS)
+    channel = first * 8 + tl.arange(0, ACROSS * 8)
+    sums = tl.sum(tl.reshape(total, (DOWN, ACROSS * 8)), 0)
+    tl.store(sums_ptr + part * EIGHTS * 8 + channel, sums, channel < EIGHTS * 8)
 
 
 def backward(grad: Tensor, bits: Tensor, out: Tensor, sums: Tensor) -> None:

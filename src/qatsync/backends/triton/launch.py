@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import triton
 from triton.runtime import driver
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 _ROCM = torch.version.hip is not None
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -76,8 +75,6 @@ def traits_and_values(args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
             traits.append(kind)
         elif kind is tuple:  # from uniform_integers
             traits.append(len(arg))
-        elif kind is TensorDescriptor:
-            traits.append((arg.base.dtype, *arg.block_shape))
         else:
             # On ROCm, a build for storage under 2 GiB addresses it with 32 bits.
             small = _ROCM and arg.untyped_storage().size() < 2**31
