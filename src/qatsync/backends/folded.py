@@ -34,14 +34,16 @@ class _RoundAndFold(torch.autograd.Function):
     def forward(ctx: Any, settings: tuple[Any, ...], dtype: torch.dtype, *tensors: Any) -> Any:
         ctx.save_for_backward(*tensors)
         ctx.settings = settings
-        return tuple(kernel_ops.fold(*tensors, *settings, dtype))
+        args: Any = *tensors, *settings, dtype
+        return tuple(kernel_ops.fold(*args))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_shift: Tensor) -> Any:
         if torch.is_grad_enabled():
             return _differentiable_backward(ctx, grad, grad_shift)
         weight, bias, _, _, gamma, beta = tensors = ctx.saved_tensors
-        found = iter(kernel_ops.fold_gradients(*tensors, grad, grad_shift, *ctx.settings))
+        args: Any = *tensors, grad, grad_shift, *ctx.settings
+        found = iter(kernel_ops.fold_gradients(*args))
         inputs = None, None, weight, bias, None, None, gamma, beta
         return tuple([None if each is None else next(found) for each in inputs])
 

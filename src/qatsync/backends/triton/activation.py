@@ -32,7 +32,11 @@ def _tile(index: tl.tensor, size: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load(
-    x_ptr: tl.tensor, bias_ptr: tl.tensor, other_ptr: tl.tensor, channels: int, tile: tl.tensor
+    x_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    other_ptr: tl.tensor,
+    channels: tl.tensor,
+    tile: tl.tensor,
 ) -> tl.tensor:
     """Sums are in the tensors' own dtype, as torch's are. ``channels`` is a multiple of 8."""
     byte, _, element, exists = tile
