@@ -135,4 +135,5 @@ class _SiLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _gate_backward(grad, *ctx.saved_tensors, ctx.grid), None
+        x, spans = ctx.saved_tensors
+        return _gate_backward(grad, x, spans, ctx.grid), None

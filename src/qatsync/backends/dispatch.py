@@ -1,6 +1,7 @@
 """Fake quantization by the fastest route: Triton, a shortcut on the CPU, or the reference."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,15 +77,15 @@ def activation(
         # Other layouts are traced: the compiler reorders them for its convolutions, and for
         # transformers it fuses a quantizer into the op before it.
         if grid and log_scale_delta is None and is_channels_last(x):
-            site = ranges, compiled.table_for_kernels(pending), row, grid, clamp
+            site: tuple[Any, ...] = ranges, compiled.table_for_kernels(pending), row, grid, clamp
             y = compiled_kernels.quantized_sum(x, *terms, *site)
             y = x.copy_(y) if in_place else y
             compiled.sums.rounded = y, row, grid
             return y
     if log_scale_delta is None and _host_takes(x, ranges) and is_plain_integer(fmt):
         seen = None if pending is None else pending[row]
-        if (y := cpu.fake_quantize(x, ranges[row], seen, fmt, clamp, in_place)) is not None:
-            return y
+        if (rounded := cpu.fake_quantize(x, ranges[row], seen, fmt, clamp, in_place)) is not None:
+            return rounded
     if pending is not None:
         record(clamped(x.detach(), clamp), pending, row, compiled)
     if compiled is None or ranges.device != x.device:
@@ -114,7 +115,7 @@ def fused_silu(
             return None
         seen, numbers = (
             compiled.table_for_kernels(pending),
-            [*rows, fmt.number.qmin, fmt.number.qmax],
+            [*rows, int(fmt.number.qmin), int(fmt.number.qmax)],
         )
         in_row = compiled.sums.row_of(x, grids.of_activation(fmt) if fmt.is_static_int8 else None)
         y = compiled_kernels.silu(x.clone() if in_place else x, ranges, seen, numbers, in_row)

@@ -39,9 +39,10 @@ def run(
     if inputs and linear_choice.takes_codes(
         x, weight, call.root.qatsync_ranges, inputs.format, site.format
     ):
-        codes = _once(call, caller, _codes, inputs, x, dtype)
+        carrier, codes, table = _once(call, caller, _codes, inputs, x, dtype)
         scales = weights.for_kernels(stored_scales(call, site, weight), weight)
-        return linear.on_codes(*codes, not inputs.format.symmetric, weight, bias, *scales, grid)
+        has_offsets = not inputs.format.symmetric
+        return linear.on_codes(carrier, codes, table, has_offsets, weight, bias, *scales, grid)
     if not linear_choice.would_keep_a_copy(x, weight, dtype):
         return None
     x = x if inputs is None else _once(call, caller, _values, inputs, x, dtype)

@@ -103,7 +103,8 @@ def likely_links(
         for (producer, *_), gradient in zip(at_producers, gradients[len(probes) :], strict=True)
         if gradient is not None
     ]
-    unsafe, links = _widths_of_other_readers(runs, scaling.ran), {}
+    unsafe = _widths_of_other_readers(runs, scaling.ran)
+    links: dict[int, Producer] = {}
     for index, wanted in enumerate(gradients[: len(probes)]):
         if wanted is not None and len(wanted) not in unsafe:
             matches = [producer for producer, gradient in offered if _same(gradient, wanted)]
@@ -157,7 +158,8 @@ def true_links(
     by_name = {producer.module: index for index, producer in links.items()}
 
     def effect(names: tuple[str, ...]) -> float:
-        before, undoing = edits.snapshot(), {}
+        before = edits.snapshot()
+        undoing: dict[str, Tensor] = {}
         try:
             for index in map(by_name.__getitem__, names):
                 factors = 2.0 ** (2 + torch.arange(links[index].width, device="cpu") % 4)

@@ -113,5 +113,5 @@ def _patches(call: LayerCall) -> Tensor:
 def _spread(x: Tensor, strides: list[int]) -> Tensor:
     sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], strides, strict=True)]
     spread = x.new_zeros(*x.shape[:2], *sizes)
-    spread[(..., *(slice(None, None, stride) for stride in strides))] = x
+    spread[tuple(slice(None, None, stride) for stride in (1, 1, *strides))] = x
     return spread

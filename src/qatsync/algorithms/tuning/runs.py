@@ -100,7 +100,7 @@ class Runs:
                 for x in View(outputs, self.vocabularies)(outputs).values():
                     signs = torch.randint(2, x.shape, generator=generator, device="cpu") * 2 - 1
                     terms.append((x * (signs * weights_of_parts(x)).float().to(x.device)).sum())
-                return torch.autograd.grad(sum(terms), leaves, allow_unused=True)
+                return torch.autograd.grad(terms, leaves, allow_unused=True)
         except (RuntimeError, TypeError, ValueError):  # no_grad, an op without one, or no memory
             return None
         finally:

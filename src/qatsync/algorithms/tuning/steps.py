@@ -111,8 +111,9 @@ class Steps:
         names = set()
         for layer in changed:
             names.add(layer.name)
-            for held in filter(None, (layer.slot, layer.bias)):
-                unrounded.restore_one(held.key)
+            for held in (layer.slot, layer.bias):
+                if held:
+                    unrounded.restore_one(held.key)
         # With 8 bits, better scales alone are not worth another pass.
         if again := [each for name, each in self._layers().items() if name in names and each.slot]:
             reconstruct(self.runs, self.edits, again)

@@ -60,7 +60,8 @@ def _lower_marker(node: ir.Node, mark: ActivationMark) -> None:
 
 def _quantize_in_convolution(marker: ir.Node, mark: ActivationMark) -> bool:
     """Also round before a ReLU and pooling, which changes no code, to end a kernel with a Q."""
-    between, value = [], marker.inputs[0]
+    between: list[ir.Node] = []
+    value = marker.inputs[0]
     while value is not None and editing.only_reader(value) and (node := value.producer()):
         if node.op_type == "Conv" and between and is_four_bit(mark_of(node.inputs[0])):
             break
