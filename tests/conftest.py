@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -19,6 +20,18 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_garbage_collection(request):
+    """A full collection, which every export makes, takes a second with all frameworks imported.
+
+    Frozen objects are also hidden from ``gc.get_objects``, by which prepare finds shared modules.
+    """
+    if not getattr(request.module, "SHARES_MODULES", False):
+        gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -2,12 +2,18 @@ import functools
 import warnings
 
 import pytest
-from torch.onnx._internal.exporter._registration import onnxscript_apis
+import torch._export.utils
+from torch.onnx._internal.exporter._registration import _schemas, onnxscript_apis
 
 import qatsync
 
-# torch has onnxscript parse its 500 translations anew for each file: half of a small export's time.
-onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+# torch rebuilds its tables of ops and translations for each file: most of a small export's time.
+for module, name in [
+    (onnxscript_apis, "get_torchlib_ops"),
+    (_schemas, "op_signature_from_function"),
+    (torch._export.utils, "_materialize_cpp_cia_ops"),
+]:
+    setattr(module, name, functools.cache(getattr(module, name)))
 
 
 @pytest.fixture

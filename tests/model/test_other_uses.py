@@ -23,6 +23,8 @@ from tests.model.helpers import (
 )
 from tests.models import relative_error, step
 
+SHARES_MODULES = True  # see conftest.py
+
 
 def language_model(tied, recipe="int4-weight-only"):
     parts = {"embed": nn.Embedding(16, 32), "body": nn.Linear(32, 32), "head": nn.Linear(32, 16)}
