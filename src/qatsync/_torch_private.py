@@ -92,6 +92,11 @@ def is_fsdp_managed(module: torch.nn.Module) -> bool:
     return vars(module).get("_is_fsdp_managed_module", False)
 
 
+def has_python_reducer(ddp: torch.nn.Module) -> bool:
+    """Whether DDP reduces each gradient by itself, for compiled autograd, and has no buckets."""
+    return bool(ddp._use_python_reducer)
+
+
 def current_gpu() -> int:
     """``torch.cuda.current_device``, at a fifth of the cost."""
     return torch._C._cuda_getDevice()

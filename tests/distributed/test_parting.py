@@ -193,3 +193,37 @@ def evaluating_other_weights(device):
 @setups(nccl=[])
 def test_one_rank_may_swap_other_weights_in_and_out_again(setup):
     assert_matches(case.results(evaluating_other_weights, setup), evaluating_other_weights("cpu"))
+
+
+@case
+def sharding_beyond_the_workers(device):
+    if device != "cpu":
+        return None
+    model, x = nn.Linear(8, 8).double(), _rows(0, device)
+    qatsync.prepare(model, x, alone=True)
+    fully_shard(model, mesh=init_device_mesh(device, (world_size(),)))
+    with pytest.raises(ValueError, match="has shards") as calibrating, qatsync.calibrate(model):
+        model(x)
+    model(x).sum().backward()
+    with pytest.raises(ValueError, match="has shards") as stepping:
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    return str(calibrating.value), str(stepping.value)
+
+
+@setups(nccl=[])
+def test_shards_on_ranks_that_do_not_sync_ranges_are_an_error_on_all(setup):
+    for errors in case.results(sharding_beyond_the_workers, setup):
+        assert all("process_group with all ranks of the mesh" in error for error in errors)
+
+
+@case
+def reducing_in_python(device):
+    model = _prepared(device, 0)
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        _steps(ddp(model) if dist.is_initialized() else model, device, 2)
+    return state_of(model)
+
+
+@setups(nccl=[])
+def test_ddps_python_reducer_gives_the_state_of_one_process(setup):
+    assert_matches(case.results(reducing_in_python, setup), reducing_in_python("cpu"))

@@ -231,12 +231,21 @@ def between_forward_and_backward(device):
             output = model(x.requires_grad_())
         counts[sharded] = sum(not storage.expired() for storage in storages)
         output.sum().backward()
+    model, x = float_model(torch.float32).to(device), images(0, torch.float32).to(device)
+    qatsync.freeze(qatsync.prepare(model, x))
+    fully_shard(model, mesh=init_device_mesh(device, (world_size(),)), reshard_after_forward=True)
+    storages = []
+    with _rounded_weights(lambda w: storages.append(StorageWeakRef(w.untyped_storage()))):
+        output = model(x)
+    counts["folded"] = storages and sum(not storage.expired() for storage in storages)
+    output.sum().backward()
     return counts
 
 
 @setups(nccl=[2])
 def test_a_sharded_model_keeps_no_rounded_weight_for_backward(setup):
-    assert case.results(between_forward_and_backward, setup)[0] == {False: 3, True: 0}
+    counts = case.results(between_forward_and_backward, setup)[0]
+    assert counts == {False: 3, True: 0, "folded": 0}
 
 
 @case

@@ -118,6 +118,7 @@ def calibrate(
         stack.callback(shards.reshard, model)
         for root in found:
             check_layers(root)
+            agreement.check_shards_are_synced(root)
             stack.enter_context(_collecting(root, with_counts=method != "minmax"))
         with modes_kept(model), torch.no_grad(), first_calls(model) as calls:
             model.eval()

@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from qatsync._torch_private import has_python_reducer
+
 Hook = Callable[[Any, dist.GradBucket], Future[Tensor]]
 
 
@@ -51,7 +53,10 @@ class Buckets:
             raise RuntimeError("register_comm_hook can only be called once")
         if not callable(hook):
             raise TypeError("the communication hook must be callable")
-        self._install()
+        if has_python_reducer(self._wrapper):
+            DistributedDataParallel.register_comm_hook(self._wrapper, state, hook)
+        else:
+            self._install()
         self._users_hook = hook, state
 
     def _install(self) -> None:
@@ -63,7 +68,7 @@ class Buckets:
         """From now on, launch the buckets together, straight after ``before_launch()``."""
         ddp = self._wrapper
         # With this option all ranks must skip the same branches, and the last bucket may not come.
-        if ddp.skip_all_reduce_unused_params or self._refused:
+        if ddp.skip_all_reduce_unused_params or self._refused or has_python_reducer(ddp):
             return
         try:
             self._install()

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
@@ -52,6 +53,15 @@ def uses_fsdp(model: nn.Module) -> bool:
 
 def has_shards(model: nn.Module) -> bool:
     return uses_fsdp(model) or any(map(is_sharded, model.parameters()))
+
+
+def ranks_with_shards(model: nn.Module) -> set[int]:
+    """The ranks over which FSDP or tensor parallelism spreads ``model``. Not inside a forward."""
+    parameter: Any
+    meshes = {parameter.device_mesh for parameter in filter(is_dtensor, model.parameters())}
+    groups = {wrapper.process_group for wrapper in map(fsdp1_wrapper, model.modules()) if wrapper}
+    ranks = [mesh.mesh.flatten().tolist() for mesh in meshes]
+    return set().union(*ranks, *map(dist.get_process_group_ranks, groups))
 
 
 def shape_of(tensor: Tensor) -> torch.Size:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
+from qatsync.formats.reference import Norm
 from qatsync.ops.base import LayerCall, Op
 from qatsync.ops.norm import is_per_channel
 from qatsync.ops.sites import Fold
@@ -21,13 +22,22 @@ from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.stand_in import DeferredLayer, StandIn, affine_norm, modes_for
 
 
+class _GatheredLayer(DeferredLayer):
+    """Folded too, a weight that FSDP frees must not be kept in its rounded form."""
+
+    context: ModuleCall
+
+    def run(self, norm: Norm | None) -> Tensor:
+        return gathered.run(self.context, self.call, super().run, norm)
+
+
 def defer(frame: ModuleCall, quantizer: Quantizer, fold: Fold, call: LayerCall) -> Tensor:
     """What to return in place of a layer's output, when a batch norm should come next."""
     can_fold = quantizer.quantizes and (call.op.axis == 0 or quantizer.folds_transposed)
     owner = owner_above(frame, fold) if can_fold else None
     if owner is None or call.input.dim() != call.weight.dim():
         return gathered.run(frame, call, quantizer.layer, frame, call, None)
-    return _postponed(DeferredLayer(quantizer, frame, call), owner)
+    return _postponed(_GatheredLayer(quantizer, frame, call), owner)
 
 
 def _postponed(layer: DeferredLayer, owner: ModuleCall) -> Tensor:
@@ -74,7 +84,7 @@ def fold_arithmetic(frame: ModuleCall, op: Op, args: tuple[Any, ...]) -> Tensor 
             continue
         if layer.factor is not None:
             return layer.run(affine_norm(layer.factor, constant))
-        scaled = DeferredLayer(layer.quantizer, layer.context, layer.call)
+        scaled = _GatheredLayer(layer.quantizer, layer.context, layer.call)
         scaled.factor = constant
         return _postponed(scaled, _holder(frame, x) or frame)
     return None
@@ -94,7 +104,9 @@ def _layer_of(frame: ModuleCall, x: Any) -> DeferredLayer | None:
     else:
         owner = _holder(frame, x)
         layer = None if owner is None or owner.traced_layer is None else owner.traced_layer[1]
-    can_fold = type(layer) is DeferredLayer and layer.modes == modes_for(layer.input)
+    can_fold = type(layer) in (DeferredLayer, _GatheredLayer) and layer.modes == modes_for(
+        layer.input
+    )
     return layer if can_fold else None
 
 

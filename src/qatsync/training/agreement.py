@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
@@ -69,6 +70,20 @@ def _describe_plan(plan: Plan) -> list[str]:
         *(f"the site {site.name!r} with {site.format}" for site in plan.sites),
         *(f"learned scales for {clips.name!r}" for clips in plan.clips),
     ]
+
+
+def check_shards_are_synced(root: Root) -> None:
+    """Before ranges move. Each shard's rank sees other activations, and must have a say in them."""
+    workers = root._qatsync.workers
+    if not (root._qatsync.plan.sites and dist.is_available() and dist.is_initialized()):
+        return
+    own = set(workers.ranks if workers.together else [dist.get_rank()])
+    if len(own) < dist.get_world_size() and (others := shards.ranks_with_shards(root) - own):
+        raise ValueError(
+            f"this model has shards on the ranks {sorted(others)}, which are not among the workers "
+            "that sync its ranges. Give prepare a process_group with all ranks of the mesh, "
+            "tensor-parallel ones too, or none at all, and not alone=True."
+        )
 
 
 def check_same_plan(model: nn.Module, plan: Plan, workers: Workers) -> None:

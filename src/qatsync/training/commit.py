@@ -15,7 +15,7 @@ from qatsync.runtime.notices import warn_once
 from qatsync.runtime.state import Root, roots
 from qatsync.runtime.tables import follow_ranges
 from qatsync.runtime.weight_cache import cache_of
-from qatsync.training import fsdp1, sync
+from qatsync.training import agreement, fsdp1, sync
 
 _steps_without_deltas: weakref.WeakKeyDictionary[Root, float] = weakref.WeakKeyDictionary()
 _steps: weakref.WeakKeyDictionary[Root, int] = weakref.WeakKeyDictionary()
@@ -136,6 +136,8 @@ def _check_for_changes(root: Root, held: set[int]) -> None:
     if steps in (first, first + _PATIENCE) or steps % _RARELY == 0:
         changes.check_layers(root)
         changes.check_for_bypasses(root, held)
+    if not state.frozen_ranges and (steps == 1 or steps % _RARELY == 0):
+        agreement.check_shards_are_synced(root)
     if steps == first:
         changes.forget_trained(root)
 
