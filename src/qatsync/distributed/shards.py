@@ -57,8 +57,8 @@ def has_shards(model: nn.Module) -> bool:
 
 def ranks_with_shards(model: nn.Module) -> set[int]:
     """The ranks over which FSDP or tensor parallelism spreads ``model``. Not inside a forward."""
-    parameter: Any
-    meshes = {parameter.device_mesh for parameter in filter(is_dtensor, model.parameters())}
+    sharded: list[Any] = list(filter(is_dtensor, model.parameters()))
+    meshes = {parameter.device_mesh for parameter in sharded}
     groups = {wrapper.process_group for wrapper in map(fsdp1_wrapper, model.modules()) if wrapper}
     ranks = [mesh.mesh.flatten().tolist() for mesh in meshes]
     return set().union(*ranks, *map(dist.get_process_group_ranks, groups))

@@ -105,10 +105,18 @@ class _Tensors:
         return not all(self._was_fused(other, twin) for other in joined)
 
     def _was_fused(self, before: Ports, after: Ports) -> bool:
-        """Whether a removed norm or the like lay between the two, straight after a layer."""
-        entered = {port.key.path for port in before if not port.is_output}
-        between = entered & {port.key.path for port in after if port.is_output}
-        return any(port.is_output and port.key in self._layers for port in before) and any(
+        """Whether a layer made ``before``, and can have taken in what led from there to ``after``.
+
+        That is a norm or the like, or the sum with a parallel branch, such as an adapter.
+        """
+        if not any(port.is_output and port.key in self._layers for port in before):
+            return False
+        readers = {port.key for port in before if not port.is_output}
+        makers = {port.key for port in after if port.is_output}
+        if all(key.kind == "add" for key in readers) and any(key.kind == "add" for key in makers):
+            return True
+        between = {key.path for key in readers} & {key.path for key in makers}
+        return any(
             module_of(path) in self._removed
             and not any(key.path[: len(path)] == path for key in self._layers)
             for path in between

@@ -1,5 +1,7 @@
 """How a model has come to differ from its plan: layers that left, joined or are bypassed."""
 
+import itertools
+import math
 import sys
 import weakref
 from collections import defaultdict
@@ -18,10 +20,11 @@ from qatsync.runtime.method import Method
 from qatsync.runtime.notices import CALL_REFRESH, some, warn_once
 from qatsync.runtime.state import MARK, Root, is_prepared
 
-# By a plan's token, since neither a compiled forward nor a replica can write to the model: the
-# weight sites that training has run, and those whose weights it has used in some other way.
-_trained: defaultdict[str, set[str]] = defaultdict(set)
-_traced: defaultdict[str, set[str]] = defaultdict(set)  # a compiled forward tells only once
+# By a plan's token, since neither a compiled forward nor a replica can write to the model: when
+# training last ran each weight site, and the sites whose weights it has used in some other way.
+_last_run: defaultdict[str, dict[str, float]] = defaultdict(dict)
+_clock = itertools.count()
+_counts_from: weakref.WeakKeyDictionary[Root, int] = weakref.WeakKeyDictionary()
 _bypassed: defaultdict[str, set[str]] = defaultdict(set)
 _suspected: set[str] = set()
 # The models that a module has joined since they were last compared to their plans.
@@ -36,16 +39,20 @@ def note_trained(token: str, site: str) -> None:
 
 @run_while_tracing
 def _note(token: str, site: str, is_traced: bool) -> None:
-    _trained[token].add(site)
-    if is_traced:
-        _traced[token].add(site)
+    runs = _last_run[token]
+    if runs.get(site) != math.inf:
+        runs[site] = math.inf if is_traced else next(_clock)  # a compiled forward tells only once
 
 
 def forget_trained(root: Root) -> None:
     """What ran before the first step may have been a trial forward, and not the training loop."""
-    token = root._qatsync.plan.token
     if vars(root).get("_qatsync_graphs") is None:  # a replayed CUDA graph tells nothing
-        _trained[token] = set(_traced[token])
+        _counts_from[root] = next(_clock)
+
+
+def _trained(root: Root) -> set[str]:
+    runs, start = _last_run[root._qatsync.plan.token], _counts_from.get(root, 0)
+    return {site for site, when in runs.items() if when >= start}
 
 
 def check_for_bypasses(root: Root, held: set[int]) -> None:
@@ -64,7 +71,7 @@ def check_for_bypasses(root: Root, held: set[int]) -> None:
 def _read_in_float(root: Root, held: set[int]) -> list[str]:
     """Layers that never ran, though their weights have gradients, or though they are the head."""
     plan = root._qatsync.plan
-    trained = _trained[plan.token]
+    trained = _trained(root)
     idle = [site for site in plan.weights if site.name not in trained]
     if not idle:
         return []
@@ -146,7 +153,7 @@ def _is_intercepted(module: nn.Module, root: Root) -> bool:
 def present_layers(root: Root) -> list[Layer]:
     """The plan's layers, corrected for all that is known to have changed."""
     plan, missing = root._qatsync.plan, set(_missing_modules(root))
-    bypassed = _bypassed[plan.token] - _trained[plan.token]
+    bypassed = _bypassed[plan.token] - _trained(root)
     reasons = {}
     for key, op in plan.ops.items():
         if op.weight is not None and module_of(key.path) in missing:

@@ -104,10 +104,9 @@ def _layer_of(frame: ModuleCall, x: Any) -> DeferredLayer | None:
     else:
         owner = _holder(frame, x)
         layer = None if owner is None or owner.traced_layer is None else owner.traced_layer[1]
-    can_fold = type(layer) in (DeferredLayer, _GatheredLayer) and layer.modes == modes_for(
-        layer.input
-    )
-    return layer if can_fold else None
+    if layer is None or type(layer) not in (DeferredLayer, _GatheredLayer):
+        return None
+    return layer if layer.modes == modes_for(layer.input) else None
 
 
 def _holder(frame: ModuleCall, x: Any) -> ModuleCall | None:

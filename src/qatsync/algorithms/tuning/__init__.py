@@ -101,6 +101,7 @@ def _check(root: Root, budgets: dict[str, Any], max_batches: int, float_if_faste
         raise ValueError(f"max_batches must be a whole number from 1, not {max_batches!r}")
     check_idle(root, "tune a model")
     check_layers(root)
+    agreement.check_shards_are_synced(root)
     if any(shards.is_sharded(p) and not shards.is_dtensor(p) for p in root.parameters()):
         raise ValueError(
             "tune cannot write to the shards of FSDP1 or ZeRO-3. Tune the model before wrapping "
