@@ -92,6 +92,7 @@ def page_of_the_manual(rank, connect, page, port, folder):
     names |= {"timedelta": timedelta, "DistributedDataParallel": DistributedDataParallel}
     names |= {"model": float_model(torch.float32), "device": "cpu", "train": train}
     names |= {"example": x, "some_real_data": x, "loader": loader, "some_batches": loader}
+    names["some_inputs"] = [x] * 4
     names["loss_fn"] = nn.functional.cross_entropy
     code = "".join(blocks(page, "py"))
     if "init_process_group" not in code:
