@@ -246,6 +246,7 @@ def run(command, env=ENVIRONMENT, **options):
     return subprocess.run(command, capture_output=True, text=True, env=env, timeout=600, **options)
 
 
+@pytest.mark.long
 def test_the_default_job(tmp_path):
     (scratch := tmp_path / "no url#1?").mkdir()  # The workers meet in a file in here.
     done = run([*QATSYNC, "train"], {**ENVIRONMENT, "TMPDIR": str(scratch)}, cwd=tmp_path)
@@ -258,7 +259,11 @@ def test_the_default_job(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)]
+    "number",
+    [
+        pytest.param(signal.SIGINT, marks=pytest.mark.long),
+        pytest.param(signal.SIGHUP, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_to_several_workers_saves_and_leaves_no_process(files, tmp_path, number):
     argv = arguments(files / "data", tmp_path, "--nproc 2 -j 1 --epochs 9999")

@@ -125,6 +125,7 @@ def test_on_integers_and_with_nothing_to_find(name, ship, path):
     assert found.keys().isdisjoint({"Conv", "FusedConv", "Gemm"})
 
 
+@pytest.mark.long
 def test_suppression_masks_and_keypoints_for_any_number_of_boxes(ship):
     def forward(net, boxes, scores, maps):
         kept = torch.where(scores > 0.3)[0]

@@ -47,7 +47,9 @@ _LAYERS = {
 }
 
 
-@pytest.mark.parametrize("activations", [Activations(), None], ids=["a8", "float"])
+@pytest.mark.parametrize(
+    "activations", [Activations(), pytest.param(None, marks=pytest.mark.long)], ids=["a8", "float"]
+)
 @pytest.mark.parametrize("layer", _LAYERS)
 def test_weight_formats(layer, activations, ship, path):
     build, shape = _LAYERS[layer]

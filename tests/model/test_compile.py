@@ -124,7 +124,7 @@ class Checkpointed(nn.Module):
         return checkpoint(run, x, use_reentrant=False)
 
 
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [pytest.param(False, marks=pytest.mark.long), True])
 def test_checkpointed_module(frozen):
     model = qatsync.prepare(Checkpointed(closure=False).double(), images()[0])
     qatsync.freeze(model, ranges=False, batch_norm=frozen)
@@ -160,7 +160,7 @@ class Breaking(Residual):
         return self.head(F.adaptive_avg_pool2d(self.relu(y), 1).flatten(1))
 
 
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [pytest.param(False, marks=pytest.mark.long), True])
 def test_graph_break(frozen):
     model = qatsync.prepare(Breaking().double(), images()[0])
     qatsync.freeze(model, ranges=False, batch_norm=frozen)
@@ -168,6 +168,7 @@ def test_graph_break(frozen):
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "vit"])
+@pytest.mark.long
 def test_transformers_give_one_graph(name):
     args, kwargs = KINDS[name].inputs(2, 1)
     model = qatsync.prepare(KINDS[name].build(), kwargs or args).eval()
@@ -184,7 +185,11 @@ def test_large_tensors_are_observed_in_parts():
 
 
 @pytest.mark.parametrize(
-    "target", ["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.slow)]
+    "target",
+    [
+        pytest.param("onnxruntime", marks=pytest.mark.long),
+        pytest.param("tensorrt", marks=pytest.mark.slow),
+    ],
 )
 def test_inductor(target):
     model = qatsync.prepare(Residual().double(), images()[0], target=target)
