@@ -95,7 +95,7 @@ def _the_rest(rank, connect, last, scoring):
     return [each.val(rect=False, **scoring).box.map50 for each in (best, file)]
 
 
-@pytest.mark.long  # .ci/run runs it all the same
+@pytest.mark.long
 def test_two_processes_train_and_one_resumes_and_exports(tmp_path):
     data = shapes.write(tmp_path / "shapes", SIZE, train=64, val=16)
     scoring = {"data": data, "imgsz": SIZE, "device": "cpu", "project": tmp_path, "plots": False}
