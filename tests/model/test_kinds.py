@@ -159,7 +159,8 @@ def test_save_pretrained_keeps_the_ranges(tmp_path):
 
     kind, inputs = KINDS["bert"], KINDS["bert"].inputs(2, 1)
     model = qatsync.prepare(kind.build(), kind.example()).eval()
-    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="writes the unrounded weights"):
+        model.save_pretrained(tmp_path)
     fresh = qatsync.prepare(type(model).from_pretrained(tmp_path), kind.example())
     fresh.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert torch.equal(run(fresh, inputs), run(model, inputs))

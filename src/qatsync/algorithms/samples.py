@@ -50,7 +50,10 @@ def _record(key: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
     # In training mode, the ranges would be those of other values than a repeat in eval mode has.
     if torch.compiler.is_compiling() or key in _recorded or unwrap(module).training:
         return
-    leaves = [leaf for _, leaf in trees.leaves((args, kwargs))]
+    try:
+        leaves = [leaf for _, leaf in trees.leaves((args, kwargs))]
+    except ValueError:  # a batch that refers to itself cannot be cut; calibration takes it as it is
+        return
     # Any other object, such as a key-value cache, may be changed by a second call.
     plain = all(isinstance(leaf, Tensor) or type(leaf) in trees.ATOMS for leaf in leaves)
     if plain and any(isinstance(leaf, Tensor) and leaf.numel() for leaf in leaves):
