@@ -212,7 +212,7 @@ def test_embeddings_are_quantized_when_asked(spec):
 @pytest.mark.parametrize(
     ("options", "recipe", "reason"),
     [
-        ({}, Recipe(), "Recipe(embeddings=...)"),
+        ({}, Recipe(), "has no embeddings="),
         ({"sparse": True}, Recipe(embeddings=Weights()), "sparse"),
         ({"max_norm": 100.0}, Recipe(embeddings=Weights()), "max_norm"),
     ],

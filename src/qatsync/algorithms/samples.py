@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from qatsync import _trees as trees
 from qatsync._examples import copied
 from qatsync.algorithms.trials import Call
+from qatsync.data_parallel.seat import current_seat
 from qatsync.data_parallel.wrappers import unwrap
 from qatsync.distributed import shards
 from qatsync.runtime.state import Root, roots
@@ -49,6 +50,9 @@ def _runs_alone(root: Root) -> bool:
 def _record(key: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     # In training mode, the ranges would be those of other values than a repeat in eval mode has.
     if torch.compiler.is_compiling() or key in _recorded or unwrap(module).training:
+        return
+    # A wrapper that was made inside the block has no hook, and its replicas see only chunks.
+    if id(unwrap(module)) != key or current_seat() is not None:
         return
     try:
         leaves = [leaf for _, leaf in trees.leaves((args, kwargs))]
