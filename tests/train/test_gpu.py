@@ -38,7 +38,7 @@ def test_a_graphed_run_is_the_eager_run(data, tmp_path, replays, extra):
     "extra", ["--amp bf16 --compile", "--amp bf16 --no-compile", "--amp fp16 --no-compile"]
 )
 def test_the_fast_paths_learn_and_export(data, tmp_path, replays, extra):
-    train(data, tmp_path, f"{FLAGS} {extra} --float-epochs 8 --float-lr 0.05 --export")
+    train(data, tmp_path, f"{FLAGS} {extra} --float-epochs 8 --float-lr 0.05 --no-tune --export")
     assert replays
     assert [row["top1"] > 90 for row in results(tmp_path).values()] == [True] * 4
     first, second = (load(tmp_path / f"model_{epoch}.pth")["model"] for epoch in (0, 1))
