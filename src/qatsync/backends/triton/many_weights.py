@@ -112,19 +112,20 @@ def _backward(
     row_ptr, width, scale, qmax = _channel(table, place)
     folds, inverse_std, factor, centred = _norm(table, place)
     given, shifts = _entry(table, _GRAD, layer), _entry(table, _GRAD_SHIFT, layer)
+    given_width = tl.where(given != 0, width, 0)
     grad_ptr = given.to(like_ptr.dtype) + channel * width
     matrix_ptr = out_ptr + _entry(table, _MATRIX, layer) + channel * width
     products, slopes = tl.zeros([_BLOCK], tl.float32), tl.zeros([_BLOCK], tl.float32)
     for start in range(0, width, _BLOCK):
         column = start + tl.arange(0, _BLOCK)
         w = tl.load(row_ptr + column, column < width, other=0.0)
-        grad = tl.load(grad_ptr + column, (column < width) & (given != 0), other=0.0).to(tl.float32)
+        grad = tl.load(grad_ptr + column, column < given_width, other=0.0).to(tl.float32)
         rounded, passes = _rounded(w, scale, qmax)
         tl.store(matrix_ptr + column, tl.where(passes, grad * factor, 0.0), column < width)
         products += grad * rounded
         slopes += grad * (rounded - tl.where(passes, w, 0.0))  # dy / dlog(scale)
     row = tl.arange(0, _BLOCK)
-    has_row = (row < _entry(table, _SHIFT_ROWS, layer)) & (shifts != 0)
+    has_row = row < tl.where(shifts != 0, _entry(table, _SHIFT_ROWS, layer), 0)
     shift_ptr = shifts.to(like_ptr.dtype) + channel
     grad_shift = tl.sum(tl.load(shift_ptr + row * channels, has_row, other=0.0).to(tl.float32))
     vector_ptr = out_ptr + _entry(table, _VECTORS, layer) + channel
