@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.jit._trace import trace as jit_trace  # torch 2.16 has no torch.jit.trace
 
 import qatsync
 from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, call, stored
@@ -229,7 +230,7 @@ def test_layers_that_escape_their_quantizers_are_counted(change, count, path):
 @pytest.mark.parametrize(
     "trace",
     [
-        lambda model: torch.jit.trace(model, X, check_trace=False),
+        lambda model: jit_trace(model, X, check_trace=False),
         lambda model: torch.export.export(model, (X,)),
         lambda model: torch.onnx.export(model, (X,), io.BytesIO(), dynamo=False),
         pytest.param(lambda model: torch.export.export(model, (X,), strict=True), marks=SLOW),
