@@ -1,15 +1,12 @@
 """4-bit activations run on ONNX Runtime's 8-bit kernels, with the model's values."""
 
-import numpy as np
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 from qatsync import Activations, Recipe, Weights
-from qatsync.exporters.codes import Codes
-from qatsync.exporters.markers import ActivationMark
-from qatsync.exporters.onnx.four_bits import fit_bias
-from qatsync.targets import TARGETS
 from tests.export.helpers import (
     FLOAT_LAYERS,
     Net,
@@ -72,26 +69,24 @@ def test_a_convolution_with_a_float_output_is_exact(is_dynamic, ship, path):
 
 
 @pytest.mark.parametrize("zero_point", [0, 6])
-def test_a_fitted_bias_gives_the_codes_of_the_float_one(zero_point):
-    rng, gain, channels = np.random.default_rng(0), 8, 500
-    target = TARGETS["onnxruntime"]
-    output = ActivationMark(
-        "", target, target.activation_format(Activations(4), 1), 0.5, zero_point, None
-    )
-    weight = Codes(
-        np.ones((channels, 1), np.int8), rng.uniform(0.02, 0.5, (channels, 1)).astype("f")
-    )
-    bias, sums = rng.normal(size=channels).astype("f"), np.arange(-600, 600)[:, None]
+def test_the_kernel_gives_every_sum_the_code_of_the_float_bias(zero_point, ship):
+    """The image has every combination of three codes, so each channel meets all of its sums."""
+    torch.manual_seed(zero_point)
+    first, last = nn.Conv2d(3, 2000, 1), nn.Conv2d(2000, 1, 1)
+    first.weight.data *= torch.logspace(-1.5, 0, 2000).view(-1, 1, 1, 1)
+    between = nn.Identity() if zero_point else nn.ReLU()
+    x = torch.cartesian_prod(*[torch.arange(16.0) / 15] * 3).T.reshape(1, 3, 64, 64)
+    model = nn.Sequential(first, between, last)
+    file = ship(calibrated(model, x, ALL_LAYERS), x, dynamic_axes={})
+    # Of 30,000 thresholds, one or two are within float32's own noise of a sum.
+    assert ((file(x) - model(x)).abs() > 1e-6).float().mean() < 0.02
 
-    def codes(weight, bias):
-        values = (sums * 0.3 * weight.scale.ravel().astype("d") + bias) / output.scale
-        return (np.rint(values) + zero_point).clip(0, 15)
 
-    def exact_channels(new_weight, new_bias):
-        step = 0.3 * new_weight.scale.ravel().astype("d") / gain
-        return (codes(new_weight, np.rint(new_bias / step) * step) == codes(weight, bias)).all(0)
-
-    plain = exact_channels(weight, bias)
-    fitted = exact_channels(*fit_bias(weight, bias, 0.3, output, gain))
-    assert plain.mean() < 0.7 < 0.85 < fitted.mean()
-    assert fitted[plain].all()
+def test_a_deep_untrained_network_has_the_same_values(ship, path):
+    """It amplifies one wrong code until the outputs have nothing in common."""
+    blocks = [(_conv(3, 1, 1, groups=8), nn.ReLU6(), _conv(1)) for _ in range(6)]
+    model, x = nn.Sequential(*itertools.chain(*blocks)), torch.randn(8, 8, 16, 16)
+    model[0][0].weight.data[0], model[2][0].weight.data[1] = 0, 1e-12
+    file = ship(calibrated(with_live_statistics(model, x), x, ALL_LAYERS), x, dynamic_axes={})
+    assert_same(file, model, x, tolerance=1e-5)
+    assert kernels(path)["QLinearConv"] == 11

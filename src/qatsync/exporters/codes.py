@@ -13,7 +13,7 @@ from qatsync.formats.scaled import SMALLEST_SCALE
 from qatsync.runtime.weights import QuantizedWeight
 
 # Half of int32, which leaves the other half for the products that are added to it.
-_LARGEST_BIAS = 2**30
+LARGEST_BIAS = 2**30
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Codes:
         """
         others = tuple(each for each in range(self.codes.ndim) if each != axis)
         bias = np.expand_dims(bias.astype(np.float64), others)
-        finest = np.maximum(np.abs(bias) / _LARGEST_BIAS, 2 * SMALLEST_SCALE) / input_scale
+        finest = np.maximum(np.abs(bias) / LARGEST_BIAS, 2 * SMALLEST_SCALE) / input_scale
         finest = np.maximum(finest, SMALLEST_SCALE)
         is_zero = ~self.codes.any(others, keepdims=True)
         scale = np.where(is_zero, finest, np.maximum(self.scale, finest)).astype(np.float32)

@@ -7,17 +7,14 @@ an integer convolution has an int32 bias and must end in a Q.
 import itertools
 import math
 import sys
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from qatsync.exporters.codes import Codes
 from qatsync.exporters.markers import ActivationMark
-from qatsync.exporters.onnx import activations, editing
+from qatsync.exporters.onnx import activations, editing, thresholds
 from qatsync.exporters.onnx.editing import Before
-
-_LARGEST_SUM = 2**19  # times the gain, it is still exact in float32
 
 
 def output_of(conv: ir.Node) -> ActivationMark | None:
@@ -27,35 +24,16 @@ def output_of(conv: ir.Node) -> ActivationMark | None:
     return mark if activations.is_four_bit(mark) else None
 
 
-def fit_bias(
-    weight: Codes, bias: np.ndarray, input_scale: float, output: ActivationMark, gain: int
-) -> tuple[Codes, np.ndarray]:
-    """Scales and a bias in whole steps, under which each sum gets the code that it has now.
-
-    Sums are integers, and a channel's output changes at only 15 of them. Rounding the bias would
-    move some of those, and a slightly different scale can mostly move them back.
-    """
-    low, high = (int(end) - output.zero_point for end in output.code_limits())
-    if low == high:
-        return weight, bias
-    scale = np.broadcast_to(weight.scale.ravel(), bias.shape).astype(np.float64)
-    # In units of the sum: the bias, and the width of an output code.
-    offset, width = bias / (input_scale * scale), output.scale / (input_scale * scale)
-    edges = np.arange(low, high)[:, None] + 0.5
-    first_sums = np.ceil(edges * width - offset)
-    waiting = np.abs(first_sums).max(0) + np.abs(offset) < _LARGEST_SUM
-    nearest, bias = np.rint(offset * gain), bias.astype(np.float64)
-    for shift in (0, 1, -1, 2, -2):
-        candidate = (nearest + shift) / gain
-        ends = (first_sums + candidate - 1) / edges, (first_sums + candidate) / edges
-        least = np.minimum(*ends).max(0).clip(min=width / 2)
-        most = np.maximum(*ends).min(0).clip(max=width * 2)
-        fits = waiting & (most - least > 1e-6 * width)
-        scale = np.where(fits, output.scale / (input_scale * (least + most) / 2), scale)
-        bias = np.where(fits, candidate * input_scale * scale, bias)
-        waiting &= ~fits
-    shape = (-1, *[1] * (weight.codes.ndim - 1))
-    return replace(weight, scale=scale.astype(np.float32).reshape(shape)), bias
+def with_fitted_bias(
+    conv: ir.Node, weight: Codes, bias: np.ndarray, input_scale: float, gain: int
+) -> Codes:
+    """Give a convolution that ends in a 4-bit site a bias in whole steps, and the same codes."""
+    add, output, (quantize,) = Before(conv, f"{conv.name}"), output_of(conv), conv.successors()
+    assert output is not None
+    weight, bias = thresholds.fit(weight, bias, input_scale, output, gain)
+    conv.replace_input_with(2, add.constant("bias", bias))
+    quantize.replace_input_with(2, add.constant("top", thresholds.ZERO_POINT, ir.DataType.UINT8))
+    return weight
 
 
 def can_be_product(conv: ir.Node) -> bool:

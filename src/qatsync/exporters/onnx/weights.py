@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qatsync.exporters.codes import Codes, of_marker
 from qatsync.exporters.markers import ActivationMark, Marks, WeightMark, not_constant
-from qatsync.exporters.onnx import activations, editing, four_bits
+from qatsync.exporters.onnx import activations, editing, four_bits, thresholds
 from qatsync.exporters.onnx.editing import Before
 from qatsync.exporters.onnx.marker_nodes import WEIGHT, mark_at
 from qatsync.targets.onnxruntime import SAFE_WEIGHT, OnnxRuntime
@@ -122,12 +122,11 @@ class _Weight:
         if layer.op_type != "Conv":
             if has_bias:
                 _add_bias_after(layer)
-        elif (output := _ends_in_four_bits(layer, weight)) is None:
+        elif not _ends_in_four_bits(layer, weight):
             weight = four_bits.as_product(layer, weight)
         elif has_bias and (bias := _constant_bias(layer, len(weight.codes))) is not None:
             gain = self.mark.target.bias_gain(self.mark.format) or 1
-            weight, bias = four_bits.fit_bias(weight, bias, source.scale, output, gain)
-            layer.replace_input_with(2, Before(layer, self.mark.name).constant("bias", bias))
+            weight = four_bits.with_fitted_bias(layer, weight, bias, source.scale, gain)
         return self._for_integer_kernel(Before(layer, self.mark.name), layer, weight, source.scale)
 
     def _feed_lookup(self, add: Before, lookup: ir.Node, table: Codes) -> None:
@@ -254,12 +253,12 @@ def _has_plain_codes(layer: ir.Node, weight: Codes) -> bool:
     return is_plain and weight.codes.dtype == np.int8
 
 
-def _ends_in_four_bits(conv: ir.Node, weight: Codes) -> ActivationMark | None:
-    """The site of its output, if the kernel can write those codes."""
+def _ends_in_four_bits(conv: ir.Node, weight: Codes) -> bool:
+    """Whether its output has a 4-bit site, whose codes the kernel can write."""
     has_bias = editing.operand(conv, 2) is not None
     if has_bias and _constant_bias(conv, len(weight.codes)) is None:
-        return None
-    return four_bits.output_of(conv)
+        return False
+    return weight.codes[0].size < thresholds.MOST_INPUTS and four_bits.output_of(conv) is not None
 
 
 def _settle_added_bias(matmul: ir.Node, channels: int) -> None:
