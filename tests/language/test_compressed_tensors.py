@@ -83,6 +83,105 @@ def test_other_decoders_load(kind, tmp_path):
     assert qatsync.summary(model).quantized_share > 0.4
 
 
+@pytest.mark.parametrize("recipe", ["w4a16", "w8a8"])
+def test_layers_that_multiply_by_their_transposed_weight_load(recipe, tmp_path):
+    model = train(prepared(recipe, "vllm", "falcon"))
+    assert torch.equal(logits(loaded(exported(model, tmp_path))), logits(model))
+    weights = list(qatsync.quantized_weights(model))
+    assert len(weights) == 4
+    for weight in weights:  # also the square one, whose shape would not show a mistake
+        assert error(weight.dequantize(), model.get_parameter(weight.name)) < 0.15
+
+
+@pytest.mark.parametrize("name", ["w4a16", "2 bits", "w8a16", "fp8 weights"])
+def test_gpt2_loads_in_transformers_and_says_that_vllm_cannot(name, tmp_path):
+    with pytest.warns(UserWarning, match="not in vLLM"):
+        model = train(prepared(RECIPES[name], "vllm", "gpt2"))
+    with pytest.warns(UserWarning, match="not in vLLM"):
+        path = exported(model, tmp_path)
+    assert torch.equal(logits(loaded(path)), logits(model))
+    scales = next(qatsync.quantized_weights(model)).scales
+    assert scales.shape[1] == 3 * 64  # one for each output
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "message"),
+    [
+        ("gpt2", "w8a8", "c_attn with this recipe"),
+        ("gpt2", "mxfp4", "c_attn with this recipe"),
+        (
+            "falcon",
+            Recipe(Weights(4), None, overrides={"*.mlp": "w8a8"}),
+            "one format for all quantized layers",
+        ),
+    ],
+)
+def test_prepare_refuses_what_transformers_cannot_load(kind, recipe, message):
+    with pytest.raises(ValueError, match=message):
+        prepared(recipe, "vllm", kind)
+
+
+def test_an_encoder_with_a_decoder_generates_at_once(tmp_path):
+    sizes = {"vocab_size": 448, "d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    auto = transformers.AutoModelForSeq2SeqLM
+    model = auto.from_config(transformers.T5Config(decoder_start_token_id=0, **sizes)).eval()
+    qatsync.prepare(model, EXAMPLE | {"decoder_input_ids": IDS}, "w4a16", target="vllm")
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    found = loaded(exported(model, tmp_path), auto).generate(IDS, **options).logits
+    torch.testing.assert_close(found, model.generate(IDS, **options).logits)
+
+
+@pytest.mark.parametrize("target", ["vllm", "llama.cpp"])
+def test_a_model_that_is_not_what_its_config_says_is_refused(target, tmp_path):
+    model = tiny(num_hidden_layers=2)
+    del model.model.layers[1]
+    with pytest.raises(ValueError, match=r"layers\.1\..* is missing in the model"):
+        qatsync.prepare(model, EXAMPLE, "w4a16", target=target)
+    model.config.num_hidden_layers = 1
+    qatsync.prepare(model, EXAMPLE, "w4a16", target=target).config.intermediate_size = 32
+    with pytest.raises(ValueError, match=r"gate_proj.weight is \(128, 64\) in the model"):
+        exported(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_weights_that_only_the_user_tied_are_both_written(tmp_path):
+    model = tiny()
+    model.model.norm.weight = model.model.layers[0].input_layernorm.weight
+    qatsync.prepare(model, EXAMPLE, "w4a16", target="vllm")
+    assert torch.equal(logits(loaded(exported(model, tmp_path))), logits(model))
+
+
+_OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class LoudConfig(LlamaConfig):
+    model_type = "loud"
+
+class Loud(LlamaForCausalLM):
+    config_class = LoudConfig
+
+    def forward(self, input_ids):
+        output = super().forward(input_ids)
+        output.logits = 2 * output.logits
+        return output
+"""
+
+
+def test_a_model_with_its_own_code_takes_it_along(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    monkeypatch.syspath_prepend(tmp_path / "hf")
+    source, auto = tmp_path / "float", transformers.AutoModelForCausalLM
+    tiny().save_pretrained(source)
+    (source / "loud.py").write_text(_OWN_CODE)
+    classes = {"AutoConfig": "loud.LoudConfig", "AutoModelForCausalLM": "loud.Loud"}
+    config = json.loads((source / "config.json").read_text())
+    config |= {"model_type": "loud", "auto_map": classes}
+    (source / "config.json").write_text(json.dumps(config))
+    model = auto.from_pretrained(source, trust_remote_code=True)
+    path = exported(qatsync.prepare(model, EXAMPLE, "w4a16", target="vllm"), tmp_path)
+    assert torch.equal(logits(loaded(path, trust_remote_code=True)), logits(model))
+
+
 def test_a_classifier_keeps_its_head_in_float(tmp_path):
     auto = transformers.AutoModelForSequenceClassification
     model = auto.from_config(tiny("bert", is_decoder=True).config)

@@ -202,8 +202,9 @@ def test_transformers_loads_the_experts(kind, recipe, tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "note"), [("fp8", "inputs of experts"), ("nvfp4", "only in vLLM")]
 )
-def test_export_says_where_transformers_differs(recipe, note, tmp_path):
-    model = mixture("mixtral", recipe, "vllm", dtype=torch.bfloat16)
+def test_prepare_and_export_say_where_transformers_differs(recipe, note, tmp_path):
+    with pytest.warns(UserWarning, match=note):
+        model = mixture("mixtral", recipe, "vllm", dtype=torch.bfloat16)
     with pytest.warns(UserWarning, match=note):
         path = exported(model, tmp_path)
     # When this fails, transformers has caught up, and the warning can go.
@@ -213,7 +214,8 @@ def test_export_says_where_transformers_differs(recipe, note, tmp_path):
 
 
 def test_experts_that_no_file_can_hold_stay_in_float_or_are_refused():
-    reasons = qatsync.summary(mixture("gpt_oss", target="vllm")).left_in_float
+    with pytest.warns(UserWarning, match="leaves 80% of the work"):
+        reasons = qatsync.summary(mixture("gpt_oss", target="vllm")).left_in_float
     assert "as one tensor" in reasons["model.layers.0.mlp.experts:experts"]
     mixed = Recipe(Weights(4, "group"), None, overrides={"*.1.mlp": "w8a8"})
     with pytest.raises(ValueError, match="must quantize the experts"):

@@ -147,6 +147,21 @@ def test_prepare_refuses_what_llama_cpp_cannot_run(recipe, kind, settings, messa
     assert not hasattr(model, "qatsync_ranges")
 
 
+@pytest.mark.filterwarnings("error:qatsync")
+def test_prepare_looks_at_the_tokenizer_beside_the_model(tmp_path):
+    def prepare():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        qatsync.prepare(model, EXAMPLE, "w4a16", target="llama.cpp")
+
+    tiny().save_pretrained(tmp_path)
+    prepare()
+    byte_level_tokenizer().save_pretrained(tmp_path)
+    prepare()
+    byte_level_tokenizer(r"\w+").save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="export will refuse the tokenizer.*splits text by"):
+        prepare()
+
+
 def test_a_failed_export_leaves_the_earlier_file(tmp_path):
     model = prepared("w4a16", "llama.cpp")
     path = exported(model, tmp_path)

@@ -237,7 +237,7 @@ def test_gguf_is_the_same_merged_or_not(tmp_path):
     assert merged.read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize(
+OTHER_ADAPTERS = pytest.mark.parametrize(
     ("config", "name"),
     [
         (peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]), "ia3"),
@@ -246,14 +246,46 @@ def test_gguf_is_the_same_merged_or_not(tmp_path):
         (peft.LoraConfig(target_modules=["embed_tokens"], use_dora=True), "DoraEmbedding"),
     ],
 )
-def test_other_adapters_are_refused_by_name(config, name):
+
+
+@OTHER_ADAPTERS
+def test_files_without_a_graph_refuse_other_adapters_by_name(config, name):
     model = peft.get_peft_model(tiny(attention_bias=True), copy.deepcopy(config))
     keys = list(model.state_dict())
     with pytest.raises(ValueError, match=name):
-        qatsync.prepare(model, EXAMPLE, "w4a16")
+        qatsync.prepare(model, EXAMPLE, "w4a16", target="llama.cpp")
     assert list(model.state_dict()) == keys
     with pytest.raises(ValueError, match=name):
         peft.get_peft_model(prepared("w4a16", "vllm", attention_bias=True), copy.deepcopy(config))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.filterwarnings("ignore:qatsync.*(was not met|in float|removed or replaced)")
+def test_other_adapters_ship_unmerged_in_a_graph(order, tmp_path):
+    plain, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(16, 8)
+    options = {"target_modules": ["0"], "feedforward_modules": [], "init_ia3_weights": False}
+    if order == "prepare first":
+        qatsync.prepare(plain, x)
+    model = peft.get_peft_model(plain, peft.IA3Config(**options))
+    if order == "peft first":
+        qatsync.prepare(model, x)
+        assert "qatsync_ranges" in model.state_dict()  # where 0.1.0 has them
+    with qatsync.calibrate(model):
+        model.eval()(x)
+    assert len(codes(model)) == 2
+    assert error(qatsync.load(qatsync.export(model, x, tmp_path / "a.onnx"))(x), model(x)) < 0.005
+    with pytest.warns(UserWarning, match=r"ia3.*trained beside the rounded weight"):
+        model.merge_and_unload()
+
+
+def test_lora_on_torchs_attention_still_merges():
+    plain, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), torch.randn(3, 2, 8)
+    model = adapted(plain, "int8", example=x, target_modules=["self_attn"], init_lora_weights=False)
+    with pytest.warns(UserWarning, match="not met by prepare"):
+        expected = model(x)
+    with pytest.warns(UserWarning, match="MultiheadAttention was trained beside"):
+        merged = model.merge_and_unload()
+    torch.testing.assert_close(merged(x), expected)
 
 
 def test_learned_prompts_are_not_left_out_in_silence(tmp_path):

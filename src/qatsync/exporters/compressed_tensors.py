@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.dynamic_module_utils import custom_object_save
 
 from qatsync.capture.graph import module_of
 from qatsync.distributed import shards
@@ -27,6 +28,7 @@ from qatsync.formats.integer import Integer
 from qatsync.formats.rounded_scales import MXFP4, NVFP4
 from qatsync.formats.scaled import WeightFormat
 from qatsync.runtime.weights import QuantizedWeight
+from qatsync.targets.rebuilding import loaded_class
 from qatsync.targets.saved_names import as_saved
 
 SHARD_BYTES = 500_000_000  # what is held in memory at once, unless one tensor is larger
@@ -45,14 +47,19 @@ def write(model: nn.Module, example: Any, path: Path, *, tokenizer: Any = None) 
     with draft_of_folder(path, outdated=("model*.safetensors", _INDEX)) as draft:
         contents = _Contents(root)
         _save_shards(contents.tensors(), draft)
-        contents.config().save_pretrained(draft)
+        config = contents.config()
+        if getattr(root, "_auto_class", None):  # a model with code of its own
+            custom_object_save(object.__new__(loaded_class(root)), draft, config)
+        config.save_pretrained(draft)
         if root.can_generate():
             root.generation_config.save_pretrained(draft)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
+    plan = root._qatsync.plan
+    notes = [] if root._qatsync.quantizer is None else plan.target.loader_caveats(plan.ops)
     if tokenizer is None:
-        return [f"{path} has no tokenizer, which vLLM needs; pass tokenizer=", *contents.notes()]
-    return contents.notes()
+        notes.append(f"{path} has no tokenizer, which vLLM needs; pass tokenizer=")
+    return notes
 
 
 def _check_replaceable(path: Path) -> None:
@@ -67,7 +74,7 @@ class _Contents:
     """``config`` describes what ``tensors`` has yielded."""
 
     def __init__(self, root: Any) -> None:
-        self._root = root
+        self._root, self._target = root, root._qatsync.plan.target
         ops = root._qatsync.plan.ops
         self._quantized_inputs = {module_of(key.path) for key, op in ops.items() if op.inputs}
         self._schemes: dict[Scheme, list[str]] = defaultdict(list)
@@ -94,9 +101,9 @@ class _Contents:
     def _compressed(self, weight: QuantizedWeight, inputs: bool) -> Iterator[tuple[str, Tensor]]:
         fmt, scales = weight.format, self._as_saved(weight.name, weight.scales)
         scheme = replace(fmt, learned=False), inputs
-        if (module := weight.name.rpartition(".")[0]) in layout_of(self._root).linear:
-            self._schemes[scheme].append(module)
-        elif weight.codes.dim() == 3:
+        if weight.codes.dim() == 2:
+            self._schemes[scheme].append(weight.name.rpartition(".")[0])
+        else:
             self._experts = scheme
         for key, codes in self._as_saved(weight.name, weight.codes).items():
             module = key.removesuffix(".weight")
@@ -107,8 +114,7 @@ class _Contents:
     def config(self) -> Any:
         root, layout = self._root, layout_of(self._root)
         config = copy.deepcopy(root.config)
-        # FSDP2 gives a module a subclass of its own.
-        config.architectures = [type(root).__name__.removeprefix("FSDP")]
+        config.architectures = [loaded_class(root).__name__]
         config.dtype = shards.compute_dtype(root, "") or root.dtype
         if any(isinstance(fmt, NVFP4 | MXFP4) for fmt, _ in self._schemes):
             config.dtype = torch.bfloat16  # compressed-tensors decodes FP4 to nothing else
@@ -127,22 +133,17 @@ class _Contents:
         others = {name for name in self._schemes[scheme] if not re.match(_EXPERTS, name)}
         return [*sorted(others), f"re:{_EXPERTS}"]
 
-    def notes(self) -> list[str]:
-        """What transformers computes otherwise than vLLM, and than training."""
-        if self._experts is None:
-            return []
-        fmt, inputs = self._experts
-        if isinstance(fmt, NVFP4):
-            return [
-                "load this folder only in vLLM: transformers 5.27 drops the tensor scale of NVFP4 "
-                "experts, and gives wrong logits. It loads 'mxfp4' and 'w4a16' experts exactly."
-            ]
-        if inputs:
-            return [
-                "transformers leaves the inputs of experts in float, so its logits differ a "
-                "little from training's. vLLM quantizes them."
-            ]
-        return []
+    def _is_decoded_on_load(self) -> bool:
+        """Otherwise transformers decodes at the first call of the whole model."""
+        # ``generate`` calls an encoder before that.
+        is_in_two_parts = self._root.config.is_encoder_decoder and not self._target.split
+        if is_in_two_parts and len(self._schemes) == 1:
+            return not any(inputs for _, inputs in self._schemes)
+        return any(
+            self._target.unpacks_on_load(name, "pack" in _storage(scheme))
+            for scheme, names in self._schemes.items()
+            for name in names
+        )
 
     def _quantization_config(self, linear: Iterable[str]) -> dict[str, Any]:
         quantized = {name for names in self._schemes.values() for name in names}
@@ -154,7 +155,7 @@ class _Contents:
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": sorted({*linear, *self._in_float} - quantized),
-        }
+        } | ({"dequantize": True} if self._is_decoded_on_load() else {})
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
@@ -163,7 +164,9 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     number = {"num_bits": fmt.number.bits, "type": kind, "symmetric": True}
     strategy = "group" if fmt.group_size else "channel"
     weights = number | {"strategy": strategy, "group_size": fmt.group_size, "dynamic": False}
-    if isinstance(fmt, NVFP4):
+    if fmt.axis and fmt.group_size:  # only blocks can lie along a column
+        weights |= {"strategy": "block", "group_size": None, "block_structure": [fmt.group_size, 1]}
+    elif isinstance(fmt, NVFP4):
         weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     elif isinstance(fmt, MXFP4):
         weights |= {"scale_dtype": "torch.uint8"}

@@ -11,6 +11,7 @@ from qatsync.ops.weight_sources import Stored, WeightSource, attribute
 from qatsync.runtime.state import roots
 from qatsync.runtime.weights import QuantizedWeight, quantized_weights
 from qatsync.targets.language import LanguageTarget, Layout
+from qatsync.targets.rebuilding import check_shapes, rebuilt
 
 Named = Iterator[tuple[str, Tensor | QuantizedWeight]]
 
@@ -41,12 +42,16 @@ def check_tokenizer(tokenizer: Any) -> None:
 
 
 def named_tensors(root: Any) -> Named:
-    """The quantized weights, and then the rest. A tied float tensor has only its first name."""
+    """The quantized weights, and then the rest. A tied float tensor comes only once."""
     tensors, announce = unpaced(root), _announcers.get(root, lambda: None)
+    shapes = {}
     announce()
-    for pair in tensors:
-        yield pair
+    for key, tensor in tensors:
+        shapes[key] = tuple((tensor.codes if isinstance(tensor, QuantizedWeight) else tensor).shape)
+        yield key, tensor
         announce()
+    tied = {key: shapes[first] for key, first in layout_of(root).ties.items() if first in shapes}
+    check_shapes(tied | shapes, rebuilt(root))  # the model may have changed since prepare
 
 
 @contextmanager
@@ -65,18 +70,23 @@ def unpaced(root: Any) -> Named:
         for weight in quantized_weights(root):
             done.add(weight.name)
             yield weight.name, weight
-    held: dict[int, Tensor] = {}
-    for key in layout_of(root).tensors:
-        path, _, name = key.rpartition(".")
+    layout = layout_of(root)
+    for key in layout.tensors:
+        if key not in done and not _is_copy(root, key, layout.ties.get(key)):
+            yield key, _read(root, key)
+
+
+def _is_copy(root: nn.Module, key: str, source: str | None) -> bool:
+    """Whether a loader may tie it. An adapter on either makes it a tensor of its own."""
+    if source is None:
+        return False
+    tensors = []
+    for path, _, name in (key.rpartition("."), source.rpartition(".")):
         owner = attribute(root, path)
-        tensor = getattr(adapters.inner(owner), name)
-        if key in done:
-            continue
         if adapters.is_adapter(owner) and adapters.active_names(owner):
-            yield key, _read(root, key)
-        elif id(tensor) not in held:
-            held[id(tensor)] = tensor
-            yield key, _read(root, key)
+            return False
+        tensors.append(getattr(adapters.inner(owner), name))
+    return tensors[0] is tensors[1]
 
 
 def _read(root: nn.Module, key: str) -> Tensor:

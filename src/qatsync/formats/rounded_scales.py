@@ -14,17 +14,24 @@ _LARGEST_HALF, _SMALLEST_HALF = 65504.0, 2.0**-24
 
 @dataclass(frozen=True)
 class RowFormat(WeightFormat):
-    """Scales for each row, or for groups within it. A stack of experts is only more rows."""
+    """Scales for each row, or for groups within it. A stack of experts is only more rows.
+
+    A matrix with its outputs on axis 1, as GPT-2's, has them for each column.
+    """
 
     saturates: ClassVar[bool] = True
 
     def grouped(self, weight: Tensor) -> tuple[Tensor, list[int], list[int]]:
+        if self.axis:
+            return super().grouped(weight)
         if self.group_size is not None:
             weight = torch.unflatten(weight, -1, (-1, self.group_size))
         last = weight.dim() - 1
         return weight, [last], [-1, *[1] * last]
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.axis:
+            return super().scales_shape(shape)
         return (*shape[:-1], shape[-1] // (self.group_size or shape[-1]))
 
 

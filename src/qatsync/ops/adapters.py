@@ -1,6 +1,7 @@
 """PEFT's adapters. A plan is made without them, and an adapted layer's weight is ``W + BA``.
 
-PEFT is optional, so its classes are known by name.
+Adapters of other kinds stay apart from the weight, as ordinary modules, where the target's file
+has a graph to hold them. PEFT is optional, so its classes are known by name.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ Read = Callable[[nn.Module, str], Tensor]  # gives a parameter of an adapter's m
 _LORA = "peft.tuners.lora.layer"
 _MERGEABLE = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
 _DORA = "DoraLinearVariant"
+# On an adapter that is part of its layer's weight, even if others wrap its forward since.
+ADOPTED = "_qatsync_adopted"
 
 
 class LowRank(NamedTuple):
@@ -71,9 +74,11 @@ def learns_prompts(model: Any) -> bool:
 
 
 def without_peft(model: Any) -> nn.Module:
-    """The model that ``merge_and_unload`` will return."""
+    """The model that ``merge_and_unload`` will return, unless the wrapper has to stay."""
     is_wrapper = _is_a(model, "PeftModel") or _is_a(model, "PeftMixedModel")
-    return model.base_model.model if is_wrapper and not learns_prompts(model) else model
+    if not is_wrapper or learns_prompts(model) or kept_apart(model):
+        return model
+    return model.base_model.model
 
 
 def inner(module: Any) -> nn.Module:
@@ -88,9 +93,14 @@ def inner(module: Any) -> nn.Module:
 
 
 @contextmanager
-def set_aside(model: nn.Module) -> Iterator[None]:
-    """Inside, the model has the modules that it would have with its adapters merged."""
-    found = list(_wrappers(model))
+def set_aside(model: nn.Module, may_stay_apart: bool) -> Iterator[None]:
+    """Inside, the model has the modules that it would have with its adapters merged.
+
+    If one has to stay apart, all do, so that such a model has the sites that it had in 0.1.0.
+    """
+    if not may_stay_apart:
+        check(model)
+    found = [] if kept_apart(model) else list(_wrappers(model))
     for parent, name, wrapper in found:
         setattr(parent, name, inner(wrapper))
     try:
@@ -103,7 +113,6 @@ def set_aside(model: nn.Module) -> Iterator[None]:
 def _wrappers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
     for name, child in parent.named_children():
         if is_adapter(child) or holds_copies(child):
-            check(child)
             yield parent, name, child
         else:
             yield from _wrappers(child)
@@ -111,29 +120,38 @@ def _wrappers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
 
 def check(module: nn.Module) -> None:
     """Refuse any adapter in ``module`` that would not be part of the weight that is rounded."""
-    layer: Any
-    for layer in filter(is_adapter, module.modules()):
-        kind = type(layer)
-        if kind.__module__ != _LORA or kind.__name__ not in _MERGEABLE:
-            raise _refusal(f"{kind.__module__}.{kind.__name__}")
-        if getattr(layer.get_base_layer(), "groups", 1) > 1:
-            raise _refusal("LoRA on a grouped convolution, which PEFT cannot merge")
-        for name in layer.scaling:
-            _check_options(layer, name)
+    if what := kept_apart(module):
+        raise ValueError(
+            f"qatsync cannot train the adapter {what} for this target: its file holds only rounded "
+            "weights, and merging the adapter into them would change the model. Use LoRA, or DoRA "
+            "on linear layers, or merge the adapter before prepare."
+        )
 
 
-def _check_options(layer: Any, name: str) -> None:
+def kept_apart(module: nn.Module) -> str:
+    """The first adapter in ``module`` that cannot be part of a rounded weight, or ""."""
+    return next(filter(None, map(_unmergeable, filter(is_adapter, module.modules()))), "")
+
+
+def _unmergeable(layer: Any) -> str:
+    kind = type(layer)
+    if kind.__module__ != _LORA or kind.__name__ not in _MERGEABLE:
+        return f"{kind.__module__}.{kind.__name__}"
+    if getattr(layer.get_base_layer(), "groups", 1) > 1:
+        return "LoRA on a grouped convolution"
+    return next(filter(None, (_unmergeable_option(layer, name) for name in layer.scaling)), "")
+
+
+def _unmergeable_option(layer: Any, name: str) -> str:
     if name in layer.lora_variant and type(layer.lora_variant[name]).__name__ != _DORA:
-        raise _refusal(type(layer.lora_variant[name]).__name__)
-    if layer.lora_bias[name]:
-        raise _refusal("lora_bias=True")
+        return type(layer.lora_variant[name]).__name__
+    return "lora_bias=True" if layer.lora_bias[name] else ""
 
 
 def _refusal(what: str) -> ValueError:
     return ValueError(
-        f"qatsync cannot train the adapter {what}: it would be added to a rounded weight, and "
-        "merging it would change the model. Use LoRA, or DoRA on linear layers, or merge the "
-        "adapter before prepare."
+        f"qatsync cannot train the adapter {what} in a layer whose LoRA is part of the rounded "
+        "weight. Merge one of them before prepare."
     )
 
 
@@ -170,7 +188,8 @@ def merged(weight: Tensor, found: list[LowRank]) -> Tensor:
 
 
 def _low_rank(layer: Any, name: str, read: Read) -> LowRank:
-    _check_options(layer, name)  # it may have been added since the layer was checked
+    if what := _unmergeable_option(layer, name):  # it was added since the layer was adopted
+        raise _refusal(what)
     scaling = layer.scaling[name]
     if name not in layer.lora_A:
         down, up = read(layer.lora_embedding_A, name), read(layer.lora_embedding_B, name)

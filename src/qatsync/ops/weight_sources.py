@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ class Stored:
 
     def read(self, model: nn.Module, known: dict[int, Tensor]) -> Tensor:
         path, _, name = self.key.rpartition(".")
-        if adapters.is_adapter(owner := attribute(model, path)):
+        owner = attribute(model, path)
+        if adapters.is_adapter(owner) and adapters.ADOPTED in vars(owner):
             return self._read_merged(model, owner, known)
         with shards.reading(model, path) as whole:
             tensor = attribute(model, self.key)
@@ -104,6 +106,16 @@ class Stacked:
 
 
 Expression = Stored | Computed | Stacked
+
+
+def transposed_key(expression: Expression | None) -> str | None:
+    """For ``weight.T``, by which Falcon's layers multiply: the key of that parameter."""
+    if not isinstance(expression, Computed) or len(expression.args) != 1:
+        return None
+    (stored,), function = expression.args, expression.function
+    is_getter = repr(function) in (repr(attrgetter("T")), repr(attrgetter("mT")))
+    flips = is_getter or function in (Tensor.t, torch.t)
+    return stored.key if flips and isinstance(stored, Stored) and stored.is_parameter else None
 
 
 @dataclass(frozen=True)

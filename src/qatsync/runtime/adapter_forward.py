@@ -1,4 +1,4 @@
-"""What qatsync puts in the place of the forward of PEFT's adapters."""
+"""What qatsync puts in the place of the methods of PEFT's adapters."""
 
 import functools
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from qatsync.interception import modes
+from qatsync.interception.forwards import original
 from qatsync.ops import adapters
 from qatsync.planning.plan import ModulePlan
 from qatsync.planning.scopes import IN_FLOAT
 from qatsync.runtime import methods
 from qatsync.runtime.frame import Frame
-from qatsync.runtime.state import Root
+from qatsync.runtime.notices import warn_once
+from qatsync.runtime.state import MARK, Root, is_prepared
 
 _OWN = ModulePlan("an adapter", IN_FLOAT)
 
@@ -39,6 +41,24 @@ def run(
         if isinstance(layer.lora_dropout[adapter], nn.Dropout) and adapter in layer.lora_A:
             output = in_frame(functools.partial(_with_dropout, layer, adapter), args[0], output)
     return output
+
+
+def merge_apart(
+    layer: Any, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """``merge`` of an adapter that was trained beside the rounded weight, and not inside it."""
+    # An adapter that merges in each forward, as attention's does, has been trained that way.
+    is_by_hand = modes.current() is None and root._qatsync.quantizer is not None
+    plans = (vars(m)[MARK].args[2] for m in layer.modules() if is_prepared(m))
+    if is_by_hand and any(map(_is_quantized, plans)):
+        kind = type(layer)
+        warn_once(
+            f"{root._qatsync.plan.token} merged",
+            f"the adapter {kind.__module__}.{kind.__name__} was trained beside the rounded "
+            "weight. Merging rounds their sum, which is another model than the one that was "
+            "trained. Export the model unmerged, or call qatsync.refresh and train on.",
+        )
+    return original(layer, name, shadowed)(*args, **kw)
 
 
 def _is_quantized(plan: ModulePlan) -> bool:

@@ -31,8 +31,6 @@ from qatsync.runtime.tables import follow_ranges
 
 # On a module that has taken the place of one with other weights, until the model is refreshed.
 REPLACED = "_qatsync_replaced"
-# On an adapter of PEFT's that has qatsync's forward, even if others wrap that since.
-ADOPTED = "_qatsync_adopted"
 
 
 def patch(root: Root) -> None:
@@ -66,7 +64,7 @@ def unpatch(root: Root) -> None:
             hold_norm(module, False)
             attributes.pop(private.SYNC_NORM_CHECK, None)
         attributes.pop(REPLACED, None)
-        attributes.pop(ADOPTED, None)
+        attributes.pop(adapters.ADOPTED, None)
 
 
 @contextmanager
@@ -99,6 +97,8 @@ def _wrap(module: nn.Module, root: Root, module_plan: ModulePlan) -> None:
         _override(module, root, module_plan, "generate", methods.generate)
     if module is not root and compiled_blocks.is_block(module):
         _override(module, root, module_plan, "compile", compiled_blocks.compile_block)
+    if adapters.is_adapter(module):
+        _override(module, root, module_plan, "merge", adapter_forward.merge_apart)
     if isinstance(module, torch.fx.GraphModule):
         _override(module, root, module_plan, "__deepcopy__", graph_modules.deep_copy)
         _override(module, root, module_plan, "__reduce_ex__", graph_modules.reduce)
@@ -125,7 +125,9 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         return
     _, root, outer, *_ = vars(parent)[MARK].args
     old = private.child_module(parent, name)
-    if adapters.is_adapter(new) and is_prepared(adapters.inner(new)):
+    if not root._qatsync.plan.target.holds_graph:
+        adapters.check(new)
+    if _joins_its_weight(new):
         return _adopt_adapter(new, root)
     _take_copies(new, root)
     if adapters.holds_copies(new) and old is not None and is_prepared(old):
@@ -135,7 +137,7 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         if WANTED_MODE in vars(old):
             new.training = vars(old)[WANTED_MODE]
         _wrap(new, root, vars(old)[MARK].args[2])
-    if old is not None and old is not new:
+    if old is not None and old is not new and not _is_unloaded(old, new):
         _mark_replaced(old, new)
     for path, module in new.named_modules(prefix=f"{outer.name}.{name}".lstrip(".")):
         if not is_prepared(module):
@@ -143,14 +145,19 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
             _wrap(module, root, ModulePlan(f"{path} (new)", Scope()))
 
 
+def _joins_its_weight(new: nn.Module) -> bool:
+    if not adapters.is_adapter(new) or is_prepared(new) or adapters.kept_apart(new):
+        return False
+    return is_prepared(adapters.inner(new))
+
+
 def _adopt_adapter(layer: nn.Module, root: Root) -> None:
     """The layer inside keeps its sites, and the adapter's own modules need none."""
-    adapters.check(layer)
     plan = vars(adapters.inner(layer))[MARK].args[2]
     for each in adapters.chain(layer):
-        if ADOPTED not in vars(each):
+        if adapters.ADOPTED not in vars(each):
             _override(each, root, plan, "forward", adapter_forward.run)
-            vars(each)[ADOPTED] = True
+            vars(each)[adapters.ADOPTED] = True
 
 
 def _share_plans(prepared: nn.Module, holder: Any, root: Root) -> None:
@@ -178,6 +185,11 @@ def _take_copies(new: nn.Module, root: Root) -> None:
 def _alike(old: nn.Module, new: nn.Module) -> bool:
     both_norms = isinstance(old, private.BatchNorm) and isinstance(new, private.BatchNorm)
     return both_norms or (next(old.children(), None) is None and next(new.children(), None) is None)
+
+
+def _is_unloaded(old: nn.Module, new: nn.Module) -> bool:
+    """PEFT may have taken the adapter apart, so that it cannot even list its parameters."""
+    return adapters.is_adapter(old) and adapters.inner(old) is new
 
 
 def _mark_replaced(old: nn.Module, new: nn.Module) -> None:

@@ -12,7 +12,7 @@ from qatsync.formats import reference
 from qatsync.formats.scaled import StoredScales, WeightFormat
 from qatsync.ops.layers import over_factors
 from qatsync.ops.sites import WeightSite
-from qatsync.ops.weight_sources import Stacked, StaleSource, WeightSource
+from qatsync.ops.weight_sources import Stacked, StaleSource, WeightSource, transposed_key
 from qatsync.runtime.changes import check_layers
 from qatsync.runtime.quantizer import factors_in, fits, scales_in
 from qatsync.runtime.state import Root, roots
@@ -56,6 +56,11 @@ class QuantizedWeight:
         codes, scales = (stack.as_stack(rows, stack.count) for rows in (self.codes, self.scales))
         return replace(self, codes=codes, scales=scales)
 
+    def transposed(self) -> Self:
+        axis = None if self.format.axis is None else 1 - self.format.axis
+        fmt = replace(self.format, axis=axis)
+        return replace(self, codes=self.codes.T, scales=self.scales.T, format=fmt)
+
 
 def quantized_weights(model: nn.Module) -> Iterator[QuantizedWeight]:
     """Each quantized weight exactly as forward uses it, one at a time, in the order of its use.
@@ -80,11 +85,19 @@ def _weights_of(root: Root, prefix: str) -> Iterator[QuantizedWeight]:
                 weight = read_weight(root, site, source)
                 stored = scales_in(root, site, None)
                 if weight.numel():
-                    name = prefix + shards.key_prefix(source.name).removesuffix(".")
-                    found = QuantizedWeight.of(name, weight, site.format, stored)
-                    found = replace(found, input_factors=factors_in(root, site))
-                    stack = source.expression
-                    yield found.stored_as(stack) if isinstance(stack, Stacked) else found
+                    found = QuantizedWeight.of(source.name, weight, site.format, stored)
+                    found = _as_stored(found, source)
+                    name = prefix + shards.key_prefix(found.name).removesuffix(".")
+                    yield replace(found, name=name, input_factors=factors_in(root, site))
+
+
+def _as_stored(weight: QuantizedWeight, source: WeightSource) -> QuantizedWeight:
+    """In the layout of its parameter, which the op may get transposed or flattened."""
+    if isinstance(source.expression, Stacked):
+        return weight.stored_as(source.expression)
+    if weight.codes.dim() == 2 and (key := transposed_key(source.expression)):
+        return replace(weight.transposed(), name=key)
+    return weight
 
 
 def read_weight(root: Root, site: WeightSite, source: WeightSource) -> Tensor:

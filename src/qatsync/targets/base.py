@@ -1,11 +1,12 @@
 """What a runtime decides: the exact formats, where sites go, and how biases are rounded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from torch import nn
 
+from qatsync.capture import graph as graphs
 from qatsync.capture.graph import Graph, Key, Node
 from qatsync.formats.fp4 import Float4E2M1
 from qatsync.formats.recipe import Recipe, get_recipe
@@ -28,6 +29,7 @@ class Target:
     always_quantizes_experts: ClassVar[bool] = False  # as if each recipe had experts=True
     computes_in_float16: ClassVar[bool] = False  # if the file asks for it
     scales_inputs: ClassVar[bool] = False  # whether its files can hold WeightSite.factors
+    holds_graph: ClassVar[bool] = True  # or else its files have only weights, by name
     exporter: ClassVar[str] = "onnx"  # the module of ``exporters`` that writes its files
 
     def for_model(self, model: nn.Module) -> Self:
@@ -54,6 +56,10 @@ class Target:
     def cannot_ship(self, ops: Mapping[Key, OpPlan]) -> str:
         """Why the runtime would refuse the file, or "". The model may train all the same."""
         return ""
+
+    def caveats(self, ops: Mapping[Key, OpPlan], layers: Sequence[graphs.Layer]) -> list[str]:
+        """Where the file will not run as trained, which the user should know before training."""
+        return []
 
     def activation_format(self, spec: Activations, sample_dims: int) -> ActivationFormat:
         """``sample_dims`` is how many last axes one token or sample has."""

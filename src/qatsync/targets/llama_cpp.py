@@ -1,18 +1,21 @@
 """llama.cpp, which has its own code for each architecture, and reads Q4_0 and Q8_0 from GGUF."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from torch import nn
 
-from qatsync.capture.graph import Graph, Key, Node, module_of
+from qatsync.capture.graph import Graph, Key, Layer, Node, module_of
 from qatsync.formats.integer import Integer
 from qatsync.formats.recipe import Recipe, recipe_for
 from qatsync.formats.rounded_scales import GgmlBlocks
 from qatsync.formats.scaled import WeightFormat
 from qatsync.formats.specs import Weights
-from qatsync.targets.language import LanguageTarget, not_in_groups
+from qatsync.ops.sites import OpPlan
+from qatsync.targets.language import NO_FORM, LanguageTarget, not_in_groups
+from qatsync.targets.llama_cpp_tokenizers import problem_with_own
+from qatsync.targets.rebuilding import check_shapes, loaded_class, rebuilt, shapes_of
 
 BLOCK = 32
 # The classes of transformers that can be written, and llama.cpp's names for them.
@@ -33,12 +36,18 @@ _DEPTH_OF_27B = {"gemma2": 46, "gemma3": 62}
 
 @dataclass(frozen=True)
 class LlamaCpp(LanguageTarget):
+    tokenizer_problem: str = field(default="", compare=False, repr=False)
+
     exporter: ClassVar[str] = "gguf"
 
     def for_model(self, model: nn.Module) -> Self:
         target = super().for_model(model)
         check_architecture(model, target.layout.tied)
-        return target
+        check_shapes(shapes_of(model), rebuilt(model))
+        return replace(target, tokenizer_problem=problem_with_own(model.config))
+
+    def caveats(self, ops: Mapping[Key, OpPlan], layers: Sequence[Layer]) -> list[str]:
+        return [*super().caveats(ops, layers), *filter(None, [self.tokenizer_problem])]
 
     def recipe(self, given: Recipe | str) -> Recipe:
         # How llama.cpp rounds activations depends on its backend, and is not in the file.
@@ -57,8 +66,8 @@ class LlamaCpp(LanguageTarget):
 
     def layer_recipe(self, name: str, node: Node, own: Recipe, whole: Recipe) -> Recipe | str:
         if name not in self.layout.linear and name != self.layout.embedding:
-            return "llama.cpp has no quantized form of it"
-        return not_in_groups(node, BLOCK) or own
+            return f"{NO_FORM}it is no nn.Linear"
+        return f"{NO_FORM}{reason}" if (reason := not_in_groups(node, BLOCK)) else own
 
     def settle(
         self, graph: Graph, recipe: Recipe, asked: Mapping[Key, Recipe | None]
@@ -86,7 +95,7 @@ class LlamaCpp(LanguageTarget):
 
 def architecture(model: nn.Module) -> str:
     """llama.cpp's name for it. A subclass counts unless it has a forward of its own."""
-    kind = next(cls for cls in type(model).__mro__ if "forward" in vars(cls)).__name__
+    kind = loaded_class(model).__name__
     if kind not in ARCHITECTURES:
         raise ValueError(
             f"the target 'llama.cpp' takes {', '.join(ARCHITECTURES)}, not {type(model).__name__}. "

@@ -1,21 +1,24 @@
 """vLLM, and transformers, which both read the compressed-tensors format."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from torch import nn
 
-from qatsync.capture.graph import Graph, Key, Node, module_of
+from qatsync.capture.graph import Graph, Key, Layer, Node, module_of
 from qatsync.formats.recipe import Recipe
 from qatsync.formats.rounded_scales import MXFP4, NVFP4, HalfSpanTokens, PositiveScales
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
 from qatsync.formats.specs import Activations, Weights, number_format
 from qatsync.ops.experts import EXPERTS
+from qatsync.ops.sites import OpPlan
 from qatsync.ops.weight_sources import Stacked
-from qatsync.targets.language import SMALLEST_GROUP, LanguageTarget, not_in_groups
-from qatsync.targets.saved_names import split_stacks
+from qatsync.targets.language import NO_FORM, SMALLEST_GROUP, LanguageTarget, not_in_groups
+from qatsync.targets.rebuilding import check_shapes, read_by_initializers, rebuilt, shapes_of
+from qatsync.targets.saved_names import split_on_load, split_stacks, unconverted
 
 _GROUP_SIZES = {"int": (128, 64, 32), "fp8_e4m3": (), "nvfp4": (16,), "mxfp4": (32,)}
 _SCALES = {"nvfp4": NVFP4, "mxfp4": MXFP4}
@@ -31,18 +34,32 @@ _FUSED = (
 class VLLM(LanguageTarget):
     heads: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     stacks: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
+    # The layers that transformers needs a float weight of, before it would unpack them.
+    read_early: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    split: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    unconverted: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     exporter: ClassVar[str] = "compressed_tensors"
 
     def for_model(self, model: nn.Module) -> Self:
         target = super().for_model(model)
         heads = {*_outside_backbone(model), target.layout.head or ""}
-        return replace(target, heads=frozenset(heads), stacks=split_stacks(model))
+        skeleton = rebuilt(model)
+        check_shapes(shapes_of(model), skeleton)
+        return replace(
+            target,
+            heads=frozenset(heads),
+            stacks=split_stacks(model),
+            unconverted=unconverted(model, shapes_of(skeleton)),
+            split=split_on_load(skeleton),
+            read_early=read_by_initializers(skeleton),
+        )
 
     def recipe(self, given: Recipe | str) -> Recipe:
         recipe = super().recipe(given)
         if given == "w4a16":
-            widths = [*self.layout.linear.values(), *self.stacks.values()]
+            layout = self.layout
+            widths = [*layout.linear.values(), *layout.transposed.values(), *self.stacks.values()]
             widths = [width for width in widths if width % SMALLEST_GROUP == 0]
             size = next(s for s in _GROUP_SIZES["int"] if all(w % s == 0 for w in widths))
             return replace(recipe, weights=Weights(4, "group", size))
@@ -80,13 +97,17 @@ class VLLM(LanguageTarget):
             raise ValueError(f"the target 'vllm' cannot load {name} both quantized and tied")
         if isinstance(stack := node.weights[0].expression, Stacked):
             if stack.key not in self.stacks:
-                return "transformers saves these experts as one tensor, which has no quantized form"
+                return f"{NO_FORM}transformers saves these experts as one tensor"
             own = _experts_recipe(own)
+        elif name in self.layout.transposed:
+            _check_transposed(name, own)
         elif name not in self.layout.linear:
-            return "compressed-tensors quantizes only nn.Linear"
+            return f"{NO_FORM}it is no nn.Linear"
+        if any(f"{name}.weight" in pair for pair in self.layout.ties.items()):
+            return f"{NO_FORM}its weight is tied to another"
         size = own.weights.group_size if own.weights.per == "group" else 1
         if reason := not_in_groups(node, min(size, SMALLEST_GROUP)):
-            return reason
+            return NO_FORM + reason
         if reason := not_in_groups(node, size):
             raise ValueError(f"the target 'vllm' cannot run {name}: {reason}; use smaller groups")
         return own
@@ -98,12 +119,70 @@ class VLLM(LanguageTarget):
         _check_fused({module_of(k.path): own for k, own in settled.items() if k.kind == "linear"})
         stacks = {graph.nodes[k].weights[0].name: k for k in settled if k.kind == EXPERTS.kind}
         _check_experts({name: settled[key] for name, key in stacks.items() if name in self.stacks})
+        self._check_unpacking(graph, settled)
         return settled
+
+    def unpacks_on_load(self, layer: str, is_packed: bool) -> bool:
+        """Whether transformers loads this quantized layer only under ``dequantize``."""
+        return layer in self.layout.transposed or (is_packed and layer in self.read_early)
+
+    def _check_unpacking(self, graph: Graph, settled: Mapping[Key, Recipe | str | None]) -> None:
+        """``dequantize`` decodes all layers by one scheme, and then quantizes no inputs."""
+        layers = {
+            module_of(key.path): own
+            for key, own in settled.items()
+            if isinstance(own, Recipe) and graph.nodes[key].op.is_layer
+            if graph.nodes[key].weight_shape and key.kind != EXPERTS.kind
+        }
+        early = [name for name, own in layers.items() if self.unpacks_on_load(name, _packs(own))]
+        if early and len(set(map(_scheme, layers.values()))) > 1:
+            raise ValueError(
+                f"the target 'vllm' needs one format for all quantized layers of this model: "
+                f"transformers must decode {early[0]} as it loads, and then decodes all alike. "
+                "Overrides can still keep layers in float."
+            )
+        for pattern in self.split:
+            if early or not any(re.search(f"{pattern}$", f"{name}.weight") for name in layers):
+                raise ValueError(
+                    "the target 'vllm' cannot take this model with this recipe: transformers loads "
+                    f"its folder only if it has a quantized {pattern} that stays packed on loading"
+                )
+
+    def caveats(self, ops: Mapping[Key, OpPlan], layers: Sequence[Layer]) -> list[str]:
+        return [*super().caveats(ops, layers), *self.loader_caveats(ops)]
+
+    def loader_caveats(self, ops: Mapping[Key, OpPlan]) -> list[str]:
+        """Where only one of vLLM and transformers computes what was trained."""
+        sites = {key: op.weight for key, op in ops.items() if op.weight is not None}
+        experts = [key for key in sites if key.kind == EXPERTS.kind]
+        if any(module_of(key.path) in self.layout.transposed for key in sites):
+            return [
+                "this model's folder loads only in transformers, and not in vLLM: the two need the "
+                "codes of GPT-2's Conv1D layers in different layouts."
+            ]
+        if self.unconverted:
+            return [
+                "this model's folder loads in transformers, and perhaps not in vLLM. It has "
+                f"{self.unconverted[0]} under that name, unlike the float checkpoint, since "
+                "transformers cannot convert it in a quantized folder."
+            ]
+        if any(isinstance(sites[key].format, NVFP4) for key in experts):
+            return [
+                "load this model's folder only in vLLM: transformers 5.27 drops the tensor scale "
+                "of NVFP4 experts, and gives wrong logits. It loads 'mxfp4' and 'w4a16' experts "
+                "exactly."
+            ]
+        if any(ops[key].inputs for key in experts):
+            return [
+                "transformers leaves the inputs of experts in float, so its logits differ a "
+                "little from training's. vLLM quantizes them."
+            ]
+        return []
 
     def weight_format(self, spec: Weights, axis: int, shape: tuple[int, ...]) -> WeightFormat:
         size = spec.group_size if spec.per == "group" else None
         kind = _SCALES.get(spec.format, PositiveScales)
-        return kind(number_format(spec, signed=True), 0, size, spec.learned)
+        return kind(number_format(spec, signed=True), axis, size, spec.learned)
 
     def activation_format(self, spec: Activations, sample_dims: int) -> ActivationFormat:
         kind = HalfSpanTokens if spec.format == "int" else ActivationFormat
@@ -113,6 +192,20 @@ class VLLM(LanguageTarget):
 def _outside_backbone(model: Any) -> set[str]:
     backbone = set(model.base_model.modules())
     return {name for name, module in model.named_modules() if module not in backbone}
+
+
+def _packs(recipe: Recipe) -> bool:
+    """Whether the folder has ``weight_packed`` in the place of ``weight``."""
+    return recipe.activations is None and recipe.weights.format != "fp8_e4m3"
+
+
+def _check_transposed(name: str, recipe: Recipe) -> None:
+    if recipe.activations is not None or recipe.weights.format in _SCALES:
+        raise ValueError(
+            f"the target 'vllm' cannot run {name} with this recipe: compressed-tensors has neither "
+            "quantized inputs nor FP4 for GPT-2's Conv1D. Use 'w4a16', Recipe(Weights(8), None), "
+            "or the target 'onnxruntime'."
+        )
 
 
 def _experts_recipe(recipe: Recipe) -> Recipe:

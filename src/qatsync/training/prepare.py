@@ -73,7 +73,7 @@ def prepare(
     if alone and process_group is not None:
         raise ValueError("pass process_group or alone=True, not both")
     workers = Workers(process_group, alone)
-    with adapters.set_aside(root):
+    with adapters.set_aside(root, get_target(target).holds_graph):
         runtime = get_target(target).for_model(root)
         chosen = runtime.recipe(recipe)
         with unshared(root):
@@ -85,6 +85,8 @@ def prepare(
             ddp.check_wrappers(model, plan)
         if problem := runtime.cannot_ship(plan.ops):
             warnings.warn(f"qatsync: export will refuse this model. {problem}", stacklevel=2)
+        for caveat in runtime.caveats(plan.ops, plan.layers):
+            warnings.warn(f"qatsync: {caveat}", stacklevel=2)
         with torch.inference_mode(False):
             _apply(cast(Root, root), plan, workers)
     with torch.inference_mode(False):

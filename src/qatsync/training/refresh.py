@@ -36,7 +36,7 @@ def refresh(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()
     if others:
         raise ValueError("this model holds several prepared ones; refresh each with its example")
     check_idle(root, "refresh a model")
-    with adapters.set_aside(root):
+    with adapters.set_aside(root, root._qatsync.plan.target.holds_graph):
         return _refresh(root, example, more_examples)
 
 
