@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import qatsync
 from qatsync import Activations, Recipe, Weights
+from qatsync.targets.tensorrt import TensorRT
 from tests.export.engines import build
 from tests.export.helpers import Net, assert_lockstep, assert_same, calibrated, with_live_statistics
 
@@ -33,6 +34,7 @@ def _kinds():
         "fp8": (_convs(), "fp8"),
         "six_bits": (_convs(), Recipe(Weights(6, "tensor"))),
         "weight_only": (_convs(), Recipe(activations=None)),
+        "int4_only": (_convs(), "int4-weight-only"),
         "transposed": (nn.ConvTranspose2d(4, 6, 2, 2, groups=2), "int8"),
         "linear": (nn.Linear(32, 8), "int8"),
         "w4a8": (nn.Linear(32, 8), "w4a8"),
@@ -100,22 +102,41 @@ def test_float16_is_refused_for_a_cpu(path):
         qatsync.export(calibrated(nn.Linear(4, 4), x), x, path, float16=True)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "reason"),
-    [
-        ("w4a8", "convolutions with weights of 4 bits"),
-        ("int4-weight-only", "convolutions with weights of 4 bits"),
-        (Recipe(activations=Activations(4)), "4-bit activations"),
-        (Recipe(activations=Activations(16)), "16-bit activations"),
-    ],
-)
-def test_prepare_warns_of_what_export_refuses(recipe, reason, path):
-    x = torch.randn(2, 4, 5, 5)
+def _linears(width=64):
+    return nn.Sequential(nn.Linear(32, width), nn.ReLU(), nn.Linear(width, 3))
+
+
+REFUSED = [
+    (_convs, "w4a8", "convolutions with weights of 4 bits"),
+    (_convs, Recipe(Weights(4), Activations(4)), "4-bit activations"),
+    (_convs, Recipe(activations=Activations(16)), "16-bit activations"),
+    (_convs, Recipe(FP8), "layers that mix integers and FP8"),
+    (_linears, Recipe(activations=Activations(format="fp8_e4m3")), "layers that mix"),
+    (_linears, Recipe(overrides={"2": Recipe(Weights(4, "group"))}), "weights in groups"),
+    (_linears, Recipe(Weights(4, "tensor")), "4-bit weights with one scale"),
+    (lambda: _linears(7), "w4a8", "4-bit weights with an odd number"),
+]
+
+
+@pytest.mark.parametrize(("model", "recipe", "reason"), REFUSED)
+def test_prepare_warns_of_what_export_refuses(model, recipe, reason, path):
+    x = torch.randn(2, 4, 5, 32)
     with pytest.warns(UserWarning, match=f"export will refuse.*{reason}"):
-        model = calibrated(_convs(), x, recipe, target="tensorrt")
-    with pytest.raises(ValueError, match=f"TensorRT has no {reason}.*as in 0:conv"):
+        model = calibrated(model(), x, recipe, target="tensorrt")
+    fix = r"as in (\d):.*Recipe\(overrides=\{'\1': 'int8'\}\)"
+    with pytest.raises(ValueError, match=f"TensorRT has no {reason}.*{fix}"):
         qatsync.export(model, x, path)
     assert not path.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "recipe", "reason"), REFUSED)
+def test_the_builder_would_refuse_those_too(model, recipe, reason, path, monkeypatch):
+    monkeypatch.setattr(TensorRT, "cannot_ship", lambda *args: "")
+    x = torch.randn(2, 4, 5, 32)
+    qatsync.export(calibrated(model(), x, recipe, target="tensorrt"), x, path, dynamic_axes={})
+    with pytest.raises(ValueError, match="TensorRT cannot"):
+        build(path, [x])
 
 
 def _bottleneck(placement):

@@ -53,7 +53,7 @@ class Target:
         """What is wrong with these formats, or "" if the runtime has them."""
         return ""
 
-    def cannot_ship(self, ops: Mapping[Key, OpPlan]) -> str:
+    def cannot_ship(self, ops: Mapping[Key, OpPlan], recipes: Mapping[str, Recipe | None]) -> str:
         """Why the runtime would refuse the file, or "". The model may train all the same."""
         return ""
 

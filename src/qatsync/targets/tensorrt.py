@@ -1,10 +1,12 @@
 """TensorRT, which wants symmetric sites on the inputs of layers, and on skip connections."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from qatsync.capture.graph import Key, Source, Use
+from qatsync.capture.graph import Key, Source, Use, module_of
+from qatsync.formats.recipe import Recipe
 from qatsync.ops.layers import Layer
 from qatsync.ops.norm import BatchNorm
 from qatsync.ops.sites import OpPlan
@@ -19,14 +21,17 @@ class TensorRT(Target):
     scales_inputs: ClassVar[bool] = True
     computes_in_float16: ClassVar[bool] = True
 
-    def cannot_ship(self, ops: Mapping[Key, OpPlan]) -> str:
-        problems = {op.name: problem for key, op in ops.items() if (problem := _lacks(key, op))}
-        if not problems:
+    def cannot_ship(self, ops: Mapping[Key, OpPlan], recipes: Mapping[str, Recipe | None]) -> str:
+        found = {key: _lacks(key, op, recipes.get(module_of(key.path))) for key, op in ops.items()}
+        if not (refused := [key for key in found if found[key]]):
             return ""
-        name, problem = next(iter(problems.items()))
+        # A ReLU may hold the site of the layer after it, and it is the layer's recipe that counts.
+        key = next((key for key in refused if ops[key].weight), refused[0])
         return (
-            f"TensorRT has no {problem}, as in {name}, so it cannot take {len(problems)} of this "
-            "model's ops. Use the recipe 'int8' or 'fp8', for all or in Recipe(overrides=...)."
+            f"TensorRT has no {found[key]}, as in {ops[key].name}, so it cannot take "
+            f"{len(refused)} of this model's ops. Prepare the model with the recipe 'int8' or "
+            f"'fp8', or give one to such layers: Recipe(overrides={{{module_of(key.path)!r}: "
+            "'int8'})."
         )
 
     def select(self, selection: Selection) -> None:
@@ -59,13 +64,28 @@ class TensorRT(Target):
                     selection.inputs[Use(key, 1 - main)] = fmt
 
 
-def _lacks(key: Key, op: OpPlan) -> str:
-    """Its int4 is for weights alone, and only for those of a matrix product."""
-    for site in filter(None, (*op.inputs, op.output)):
-        if site.format.number.bits != 8 and not site.format.dynamic_dims:
-            return f"{site.format.number.bits}-bit activations"
-    if op.weight is not None and op.weight.format.number.bits <= 4 and key.kind.startswith("conv"):
-        return "convolutions with weights of 4 bits or fewer"
+def _lacks(key: Key, op: OpPlan, recipe: Recipe | None) -> str:
+    """Any weight can be dequantized ahead. With a static input, both must fit one kernel."""
+    static = [s.format for s in (*op.inputs, op.output) if s and not s.format.dynamic_dims]
+    if bits := {each.number.bits for each in static} - {8}:
+        return f"{min(bits)}-bit activations"
+    if op.weight is None:
+        return ""
+    weight, is_int4 = op.weight.format, op.weight.format.number.bits <= 4
+    if is_int4 and math.prod(op.weight.shape) % 2:
+        return "4-bit weights with an odd number of elements"
+    if not (static or op.rounded_before) or recipe is None or recipe.activations is None:
+        return ""
+    if recipe.activations.bits != 8:
+        return f"{recipe.activations.bits}-bit activations"
+    if recipe.weights.format != recipe.activations.format:
+        return "layers that mix integers and FP8"
+    if weight.group_size and weight.group_size < op.weight.shape[1 - op.weight.axis]:
+        return "weights in groups whose input has a static range"
+    if is_int4 and key.kind.startswith("conv"):
+        return "convolutions with weights of 4 bits or fewer whose input has a static range"
+    if is_int4 and weight.axis is None:
+        return "4-bit weights with one scale whose input has a static range"
     return ""
 
 

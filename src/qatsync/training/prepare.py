@@ -83,7 +83,7 @@ def prepare(
             check_group_sizes(chosen)
             plan = capture_and_plan(root, [example, *more_examples], chosen, runtime, workers)
             ddp.check_wrappers(model, plan)
-        if problem := runtime.cannot_ship(plan.ops):
+        if problem := runtime.cannot_ship(plan.ops, plan.recipes):
             warnings.warn(f"qatsync: export will refuse this model. {problem}", stacklevel=2)
         for caveat in runtime.caveats(plan.ops, plan.layers):
             warnings.warn(f"qatsync: {caveat}", stacklevel=2)

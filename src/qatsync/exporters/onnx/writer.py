@@ -47,7 +47,9 @@ def _check_target(root: Root, float16: bool) -> None:
     plan = root._qatsync.plan
     if float16 and not plan.target.computes_in_float16:
         raise ValueError(f"float16 is for a GPU's runtime, and the target is {plan.target.name!r}")
-    if root._qatsync.quantizer is not None and (problem := plan.target.cannot_ship(plan.ops)):
+    if root._qatsync.quantizer is not None and (
+        problem := plan.target.cannot_ship(plan.ops, plan.recipes)
+    ):
         raise ValueError(problem)
 
 
