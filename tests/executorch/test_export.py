@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import qatsync
 from qatsync import Activations, Recipe, Weights
+from qatsync.exporters.executorch import passes
 from qatsync.exporters.executorch.timing import kernels
 from tests.executorch.helpers import assert_same_codes, calibrated
 from tests.export.helpers import Net, call, with_live_statistics
@@ -69,6 +70,41 @@ def test_what_the_delegate_gets_wrong_if_left_to_itself(ship):
     assert_same_codes(file, model, x)
     with pytest.raises(ValueError, match="must have shape"):  # parts would have other means
         file(x[:1])
+
+
+def _without_kernels(net, x):
+    y = net.conv(x)
+    return {
+        "cropped": F.pad(y, (-1, 2, 0, -1)),
+        "largest": y.max(1, keepdim=True).values,
+        "resized": F.interpolate(y, scale_factor=1.5, mode="bilinear"),
+        "pooled": F.adaptive_avg_pool2d(y[0], 3),
+        "means": y.mean((2, 3)) + y.flatten(2).mean(-1),
+        "bounded": net.table((y[:, 0, 0] > 0).long()),
+    }
+
+
+@pytest.mark.long
+def test_ops_that_xnnpack_or_the_portable_kernels_fail_on(ship, path):
+    model = Net(_without_kernels, conv=nn.Conv2d(3, 4, 1), table=nn.Embedding(3, 4, max_norm=0.5))
+    x = torch.randn(2, 3, 5, 7)
+    assert_same_codes(ship(calibrated(model, x), x), model, torch.randn_like(x))
+    assert "mean.out" not in [each.name for each in kernels(path, [x])]
+
+
+@pytest.mark.long
+def test_an_op_without_a_kernel_is_named(path):
+    model, x = Net(lambda net, x: net.a(x).lgamma(), a=nn.Linear(4, 4)), torch.randn(2, 4)
+    with pytest.raises(ValueError, match="no kernel for aten::lgamma"):
+        qatsync.export(calibrated(model, x), x, path)
+
+
+@pytest.mark.slow
+def test_the_passes_that_are_skipped_would_change_nothing(path, monkeypatch):
+    model, x = _cnn("executorch")
+    quick = qatsync.export(model, x, path).read_bytes()
+    monkeypatch.setattr(passes, "_has_work", lambda *args: True)
+    assert qatsync.export(model, x, path).read_bytes() == quick
 
 
 class _Encoder(nn.Module):

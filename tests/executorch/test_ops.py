@@ -16,12 +16,13 @@ from tests.export.helpers import with_live_statistics
 from tests.export.networks import random_layers
 
 RECIPES = ["int8", "w4a8", "int8", Recipe(Weights(per="tensor"))]
+RECURRENT = ["gru", "lstm", "rnn"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_drawn_options(seed, path):
-    model, example = side_by_side([kind for kind in KINDS if _has_a_kernel(kind, seed)], seed)
+    model, example = side_by_side([kind for kind in KINDS if _is_drawn(kind, seed)], seed)
     with warnings.catch_warnings(record=True, action="always") as caught:
         calibrated(model, example, RECIPES[seed % len(RECIPES)])
         qatsync.export(model, example, path)
@@ -29,8 +30,10 @@ def test_drawn_options(seed, path):
     assert_same_codes(qatsync.load(path), model, tuple(2 * torch.randn_like(x) for x in example))
 
 
-def _has_a_kernel(kind, seed):
-    """ExecuTorch has no 3-D convolution at all."""
+def _is_drawn(kind, seed):
+    """ExecuTorch has no 3-D convolution at all. Recurrent layers unroll, and are slow to lower."""
+    if kind in RECURRENT:
+        return seed % 6 == 2 * RECURRENT.index(kind) + 1
     model, _ = side_by_side([kind], seed)
     return not any(isinstance(each, nn.Conv3d | nn.ConvTranspose3d) for each in model.modules())
 

@@ -25,8 +25,9 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from qatsync.exporters.executorch import editing
+from qatsync.exporters.executorch import editing, passes
 from qatsync.exporters.executorch.layers import LAYER_KEY
+from qatsync.exporters.executorch.runtime import Runtime
 
 Grid = tuple[float, int]  # a scale and a zero point
 Rule = Callable[[list[Grid], Grid], bool]
@@ -91,6 +92,29 @@ def _grid(node: Node) -> Grid:
     return editing.argument(node, 1), editing.argument(node, 2)
 
 
+def _scales_by_sizes(node: Node) -> bool:
+    """XNNPACK resizes by the ratio of the sizes, and torch by the factor that it was given."""
+    sizes = zip(editing.shape(editing.operand(node))[2:], editing.shape(node)[2:], strict=True)
+    factors, aligns_corners = editing.argument(node, 3), editing.argument(node, 2)
+    ratios = [old and new and new / old for old, new in sizes]
+    return aligns_corners or factors is None or list(factors) == ratios
+
+
+# What the stock partitioner takes, though XNNPACK then fails on it or computes something else.
+_CONDITIONS: dict[str, Callable[[Node], bool]] = {
+    "max.dim": lambda node: False,
+    "upsample_bilinear2d.vec": _scales_by_sizes,
+}
+
+
+def _with_condition(stock: Any) -> type:
+    class Config(stock):
+        def check_constraints(self, node: Node, program: ExportedProgram) -> bool:
+            return super().check_constraints(node, program) and _CONDITIONS[self.target_name](node)
+
+    return Config
+
+
 class _Partitioner(XnnpackPartitioner):
     def generate_partitions(self, program: ExportedProgram) -> list[Partition]:
         """One for all that lies behind the same number of breaks in the delegate.
@@ -116,12 +140,14 @@ class _Partitioner(XnnpackPartitioner):
 
 def delegate(program: ExportedProgram) -> ExportedProgram:
     configs = [_with_rule(c) if c.target_name in _RULES else c for c in ALL_PARTITIONER_CONFIGS]
-    edge = to_edge_transform_and_lower(
-        program,
-        transform_passes=get_transform_passes([RemoveCloneOpsTransform(True, False)]),
-        partitioner=[_Partitioner(configs)],
-        compile_config=get_xnnpack_edge_compile_config(),
-    ).exported_program()
+    configs = [_with_condition(c) if c.target_name in _CONDITIONS else c for c in configs]
+    with passes.only_with_work():
+        edge = to_edge_transform_and_lower(
+            program,
+            transform_passes=get_transform_passes([RemoveCloneOpsTransform(True, False)]),
+            partitioner=[_Partitioner(configs)],
+            compile_config=get_xnnpack_edge_compile_config(),
+        ).exported_program()
     # Outside the delegate these would need kernels that an app does not link by default.
     for node in editing.calls(edge.graph_module):
         if is_quant(node) or is_dequant(node):
@@ -147,4 +173,9 @@ def _is_layer(node: Node) -> bool:
 
 def as_bytes(edge: ExportedProgram, constant_methods: dict[str, str]) -> bytes:
     manager = EdgeProgramManager(edge, constant_methods, get_xnnpack_edge_compile_config())
-    return manager.to_executorch().buffer
+    program = manager.to_executorch()
+    plans = program.executorch_program.execution_plan
+    used = {f"{op.name}.{op.overload}".rstrip(".") for plan in plans for op in plan.operators}
+    if missing := used - Runtime.get().operator_registry.operator_names:
+        raise NotImplementedError(f"it has no kernel for {', '.join(sorted(missing))}")
+    return program.buffer

@@ -69,8 +69,10 @@ def _lower_layer(node: Node, constants: Constants, sites: Sites) -> str:
     if step.max() / outputs[0].scale >= _LARGEST_GAIN:
         return "its output's range is narrower than one step of its sums"
     add = Before(node)
-    # Only linear layers have 4-bit kernels, and their packing goes wrong for a single row.
-    is_packed = bits <= 4 and not is_conv and min(codes.codes.shape) > 1
+    # Only linear layers have 4-bit kernels. Their packing goes wrong for a single row, and on some
+    # CPUs for an odd number of inputs.
+    rows, columns = codes.codes.shape[:2]
+    is_packed = bits <= 4 and not is_conv and rows > 1 and columns % 2 == 0
     weight = _dequantized(add, codes, axis, (-8, 7) if is_packed else (-127, 127))
     # The delegate takes the bias in float, and rounds it to these steps again.
     operands = node.args[form.input], weight, add.constant(torch.from_numpy(steps * step).float())

@@ -5,6 +5,7 @@ Each op that stays outside the delegate splits it in two, with a change of layou
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -94,6 +95,52 @@ def _conv1d(add: Before, node: Node) -> Node | None:
     return _reshaped(add, add.call(node.target, image, kernel, bias, *options), shape(node))
 
 
+def _pool(add: Before, node: Node) -> Node | None:
+    """On a batch of one. Without a batch axis, ExecuTorch's kernels read the wrong values."""
+    x = operand(node)
+    if len(shape(x)) != 3 or not (_is_plain(x) and _is_plain(node)):
+        return None
+    y = add.call(node.target, _reshaped(add, x, [1, *shape(x)]), *node.args[1:])
+    return _reshaped(add, y, shape(node))
+
+
+def _mean(add: Before, node: Node) -> Node | None:
+    """XNNPACK has only the mean of each channel of an image, with its axes kept."""
+    x, rank = operand(node), len(shape(operand(node)))
+    dims = sorted(dim % max(rank, 1) for dim in argument(node, 1) or ())
+    is_global = rank in (3, 4) and dims == list(range(2, rank)) and not node.kwargs.get("dtype")
+    if not (is_global and _is_plain(x)) or len(shape(node)) == 4:
+        return None
+    image = x if rank == 4 else _reshaped(add, x, [*shape(x)[:2], 1, shape(x)[2]])
+    return _reshaped(add, add.call(aten.mean.dim, image, [2, 3], True), shape(node))
+
+
+def _pad(add: Before, node: Node) -> Node | None:
+    """Negative padding crops, which no kernel does."""
+    x, amounts = operand(node), argument(node, 1)
+    if not all(isinstance(each, int) for each in amounts) or min(amounts, default=0) >= 0:
+        return None
+    if max(amounts) > 0:
+        x = add.call(node.target, x, [max(each, 0) for each in amounts], *node.args[2:])
+    for back, (start, end) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        if min(start, end) < 0:
+            dim = len(shape(x)) - 1 - back
+            x = add.call(aten.slice.Tensor, x, dim, max(-start, 0), end if end < 0 else sys.maxsize)
+    return x
+
+
+def _renormalized(add: Before, node: Node) -> Node | None:
+    """An embedding's ``max_norm`` acts on the rows that it reads, so it can act on all ahead."""
+    table, ids, *norm = node.args
+    if not all(u.target == aten.embedding.default and u.args[1] is ids for u in node.users):
+        return None
+    rows = add.call(aten.arange.default, shape(node)[0])
+    rows.meta.pop("val")  # it has real values, unlike the table's
+    whole = add.call(node.target, table, rows, *norm)
+    whole.meta["val"] = node.meta["val"]
+    return whole
+
+
 def _addmm(add: Before, node: Node) -> Node | None:
     """The delegate ignores the factors, and reads any bias as one value for each column."""
     bias, beta, alpha = operand(node), node.kwargs.get("beta", 1), node.kwargs.get("alpha", 1)
@@ -138,14 +185,20 @@ def _upsample_nearest(add: Before, node: Node) -> Node | None:
 
 
 _SPELLINGS: dict[Any, Callable[[Before, Node], Node | None]] = {
+    aten._adaptive_avg_pool2d.default: _pool,
     aten._softmax.default: _softmax,
     aten._to_copy.default: _unless_it_changes,
     aten.addmm.default: _addmm,
-    aten.convolution.default: _conv1d,
     aten.alias.default: _unless_it_changes,
+    aten.avg_pool2d.default: _pool,
     aten.clone.default: _unless_it_changes,
+    aten.constant_pad_nd.default: _pad,
+    aten.convolution.default: _conv1d,
     aten.copy.default: _copy,
+    aten.embedding_renorm.default: _renormalized,
     aten.expand.default: _unless_it_changes,
+    aten.max_pool2d.default: _pool,
+    aten.mean.dim: _mean,
     aten.select.int: _select,
     aten.slice.Tensor: _unless_it_changes,
     aten.squeeze.dim: _reshape,

@@ -1,7 +1,7 @@
 """The steps of an export, in order."""
 
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
 
+from qatsync import _torch_private as private
 from qatsync.exporters import sizes, sources, verify
 from qatsync.exporters.call import Call
 from qatsync.exporters.executorch import delegation, editing, layers
@@ -74,6 +75,8 @@ def _lower(traced: Trace) -> dict[str, str]:
     in_float = layers.lower(module, constants, sites)
     constants.store()
     sites.lower()
+    for node in module.graph.nodes:
+        node.meta.pop("from_node", None)  # a history, which each pass would copy
     module.graph.set_codegen(CodeGen())
     module.recompile()
     return in_float
@@ -86,12 +89,24 @@ def _program(traced: Trace, call: Call, inputs: list[str], outputs: list[str]) -
     ]
     about = call.interface(inputs, "executorch"), described, outputs, _rows_are_independent(call)
     try:
-        edge = delegation.delegate(export(traced.module, call.example, traced.dynamic))
-        metadata = Metadata(*about, delegation.layers_in_order(edge))
-        return delegation.as_bytes(edge, {METADATA_METHOD: metadata.to_json()})
+        with _without_modes():
+            edge = delegation.delegate(export(traced.module, call.example, traced.dynamic))
+            metadata = Metadata(*about, delegation.layers_in_order(edge))
+            return delegation.as_bytes(edge, {METADATA_METHOD: metadata.to_json()})
     except Exception as error:
         reason = sources.first_cause(error)
         raise ValueError(f"ExecuTorch cannot lower the model: {reason}") from error
+
+
+@contextmanager
+def _without_modes() -> Iterator[None]:
+    """Those that guard the user's model would see each of the millions of calls in the passes."""
+    modes = [private.pop_mode() for _ in range(private.mode_count())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            private.push_mode(mode)
 
 
 def _dtype(x: torch.Tensor) -> str:
