@@ -35,7 +35,7 @@ def write(folder, size, train, val):
         for kind in ("images", "labels"):
             (folder / kind / split).mkdir(parents=True, exist_ok=True)
         for index in range(count):
-            image, labels = _draw(rng, size)
+            image, labels = draw(rng, size)
             image.save(folder / f"images/{split}/{index}.png")
             (folder / f"labels/{split}/{index}.txt").write_text("\n".join(labels))
     path = folder / "shapes.yaml"
@@ -43,18 +43,18 @@ def write(folder, size, train, val):
     return path
 
 
-def _draw(rng, size):
+def draw(rng, size):
     """One to three shapes on noise, each in a quarter of its own."""
     image = Image.fromarray(rng.integers(0, 100, (size, size, 3), np.uint8))
-    draw, labels, half = ImageDraw.Draw(image), [], size // 2
+    pen, labels, half = ImageDraw.Draw(image), [], size // 2
     for quarter in rng.permutation(4)[: rng.integers(1, 4)]:
         kind, sides = rng.integers(3), rng.integers(half // 2, half, 2)
         corner = half * np.array(divmod(quarter, 2)) + rng.integers(0, half - sides + 1)
         (left, top), (right, bottom) = corner.tolist(), (corner + sides - 1).tolist()
         colour = tuple(rng.integers(110, 256, 3).tolist())
         if NAMES[kind] == "triangle":
-            draw.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], colour)
+            pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], colour)
         else:
-            (draw.ellipse, draw.rectangle)[kind]((left, top, right, bottom), colour)
+            (pen.ellipse, pen.rectangle)[kind]((left, top, right, bottom), colour)
         labels.append(" ".join(map(str, [kind, *(corner + sides / 2) / size, *sides / size])))
     return image, labels
