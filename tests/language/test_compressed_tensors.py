@@ -129,6 +129,8 @@ def test_an_encoder_with_a_decoder_generates_at_once(tmp_path):
     options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     found = loaded(exported(model, tmp_path), auto).generate(IDS, **options).logits
     torch.testing.assert_close(found, model.generate(IDS, **options).logits)
+    with pytest.warns(UserWarning, match="call the model once before generate"):
+        qatsync.prepare(qatsync.unprepare(model), (IDS, None, IDS), "w8a8", target="vllm")
 
 
 @pytest.mark.parametrize("target", ["vllm", "llama.cpp"])

@@ -88,6 +88,13 @@ def test_an_adapted_embedding_and_head_merge_exactly():
     assert_merging_changes_nothing(model)
 
 
+@pytest.mark.parametrize("layer", ["embed_tokens", "lm_head"])
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_merging_into_a_tied_weight_leaves_its_twin_alone(layer):
+    model = adapted(tiny(tie_word_embeddings=True), target="llama.cpp", target_modules=[layer])
+    assert_merging_changes_nothing(model)
+
+
 def _gradients(model):
     torch.manual_seed(2)
     for name, parameter in model.named_parameters():

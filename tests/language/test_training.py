@@ -91,6 +91,31 @@ def test_save_pretrained_warns_unless_it_is_for_a_checkpoint(tmp_path):
     qatsync.unprepare(model).save_pretrained(tmp_path / "unprepared")
 
 
+def test_a_mixture_of_experts_resumes_with_its_trained_experts(tmp_path):
+    model, resumed = (prepared("w4a16", "vllm", "mixtral", num_local_experts=4) for _ in range(2))
+    sft_trainer(model, tmp_path, save_strategy="steps", save_steps=2).train()
+    sft_trainer(resumed, tmp_path).train(str(tmp_path / "checkpoint-2"))
+    assert error(logits(resumed), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tuned", "message"),
+    [
+        ("w4a16", False, "only the adapter"),
+        ("w4a16", True, "nothing of what tune changed"),
+        ("int8", False, "none of this model's ranges"),
+    ],
+)
+def test_saving_an_adapter_says_what_it_lacks(recipe, tuned, message, tmp_path):
+    model = prepared(recipe, "onnxruntime")
+    if tuned:
+        qatsync.tune(model, [{"input_ids": IDS}] * 2, size_budget=0, progress=False)
+    model = peft.get_peft_model(model, peft.LoraConfig())
+    model.state_dict()
+    with pytest.warns(UserWarning, match=message):
+        model.save_pretrained(tmp_path)
+
+
 def test_an_example_with_hidden_states_leaves_no_hooks_behind():
     example = {"input_ids": IDS, "output_hidden_states": True}
     model = qatsync.prepare(tiny(), example, "w4a16")

@@ -56,7 +56,7 @@ def write(model: nn.Module, example: Any, path: Path, *, tokenizer: Any = None) 
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
     plan = root._qatsync.plan
-    notes = [] if root._qatsync.quantizer is None else plan.target.loader_caveats(plan.ops)
+    notes = [] if root._qatsync.quantizer is None else list(plan.target.loader_caveats(plan.ops))
     if tokenizer is None:
         notes.append(f"{path} has no tokenizer, which vLLM needs; pass tokenizer=")
     return notes
@@ -136,8 +136,7 @@ class _Contents:
     def _is_decoded_on_load(self) -> bool:
         """Otherwise transformers decodes at the first call of the whole model."""
         # ``generate`` calls an encoder before that.
-        is_in_two_parts = self._root.config.is_encoder_decoder and not self._target.split
-        if is_in_two_parts and len(self._schemes) == 1:
+        if self._target.has_encoder and not self._target.split and len(self._schemes) == 1:
             return not any(inputs for _, inputs in self._schemes)
         return any(
             self._target.unpacks_on_load(name, "pack" in _storage(scheme))

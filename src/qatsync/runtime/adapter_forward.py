@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.ops import adapters
+from qatsync.ops.weight_sources import attribute
 from qatsync.planning.plan import ModulePlan
 from qatsync.planning.scopes import IN_FLOAT
 from qatsync.runtime import methods
@@ -41,6 +42,18 @@ def run(
         if isinstance(layer.lora_dropout[adapter], nn.Dropout) and adapter in layer.lora_A:
             output = in_frame(functools.partial(_with_dropout, layer, adapter), args[0], output)
     return output
+
+
+def merge(
+    layer: Any, root: Root, plan: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """PEFT would merge into a tied weight, and so into a layer that never had this adapter."""
+    ties, base = getattr(root, "all_tied_weights_keys", {}), layer.get_base_layer()
+    key = f"{plan.name}.weight"
+    others = [each for pair in ties.items() if key in pair for each in pair if each != key]
+    if any(attribute(root, other) is base.weight for other in others):
+        base.weight = nn.Parameter(base.weight.detach().clone(), base.weight.requires_grad)
+    return original(layer, name, shadowed)(*args, **kw)
 
 
 def merge_apart(

@@ -34,11 +34,15 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def save_pretrained(
-    model: nn.Module, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
+    model: Any, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
 ) -> Any:
     """A Trainer's checkpoints are for resuming, which needs exactly the unrounded weights."""
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    if root._qatsync.quantizer is not None and "_save_checkpoint" not in callers:
+    if "_save_checkpoint" in callers:
+        # Trainer resumes by the model's own keys, and would skip experts that are saved apart.
+        if "save_original_format" in inspect.signature(type(model).save_pretrained).parameters:
+            kw.setdefault("save_original_format", False)
+    elif root._qatsync.quantizer is not None:
         warnings.warn(
             "qatsync: save_pretrained writes the unrounded weights, which from_pretrained loads as "
             "another model than the one that was trained. To ship that, call qatsync.export. To "

@@ -157,6 +157,7 @@ def _adopt_adapter(layer: nn.Module, root: Root) -> None:
     for each in adapters.chain(layer):
         if adapters.ADOPTED not in vars(each):
             _override(each, root, plan, "forward", adapter_forward.run)
+            _override(each, root, plan, "merge", adapter_forward.merge)
             vars(each)[adapters.ADOPTED] = True
 
 

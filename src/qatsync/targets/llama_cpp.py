@@ -145,6 +145,7 @@ def _fixed_settings(config: Any, kind: str, tied: bool) -> Iterator[tuple[str, A
     yield "tie_word_embeddings", tied, [True]
     if period := _FULL_ATTENTION_PERIOD.get(kind):
         depth = config.num_hidden_layers
+        yield "num_hidden_layers", depth, [max(depth, period)]  # it crashes without a full one
         layers = ["sliding" if (layer + 1) % period else "full" for layer in range(depth)]
         yield fixed("layer_types", [f"{each}_attention" for each in layers])
         is_27b = depth == _DEPTH_OF_27B[kind]

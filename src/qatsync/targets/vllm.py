@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -36,6 +36,7 @@ class VLLM(LanguageTarget):
     stacks: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
     # The layers that transformers needs a float weight of, before it would unpack them.
     read_early: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    has_encoder: bool = field(default=False, compare=False, repr=False)
     split: tuple[str, ...] = field(default=(), compare=False, repr=False)
     unconverted: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
@@ -51,6 +52,7 @@ class VLLM(LanguageTarget):
             heads=frozenset(heads),
             stacks=split_stacks(model),
             unconverted=unconverted(model, shapes_of(skeleton)),
+            has_encoder=skeleton.config.is_encoder_decoder,
             split=split_on_load(skeleton),
             read_early=read_by_initializers(skeleton),
         )
@@ -151,33 +153,37 @@ class VLLM(LanguageTarget):
     def caveats(self, ops: Mapping[Key, OpPlan], layers: Sequence[Layer]) -> list[str]:
         return [*super().caveats(ops, layers), *self.loader_caveats(ops)]
 
-    def loader_caveats(self, ops: Mapping[Key, OpPlan]) -> list[str]:
+    def loader_caveats(self, ops: Mapping[Key, OpPlan]) -> Iterator[str]:
         """Where only one of vLLM and transformers computes what was trained."""
         sites = {key: op.weight for key, op in ops.items() if op.weight is not None}
         experts = [key for key in sites if key.kind == EXPERTS.kind]
         if any(module_of(key.path) in self.layout.transposed for key in sites):
-            return [
+            yield (
                 "this model's folder loads only in transformers, and not in vLLM: the two need the "
                 "codes of GPT-2's Conv1D layers in different layouts."
-            ]
+            )
+        if self.has_encoder and any(op.inputs for op in ops.values()):
+            yield (
+                "after loading this model's folder in transformers, call the model once before "
+                "generate, which would otherwise run the encoder on weights that are still codes."
+            )
         if self.unconverted:
-            return [
+            yield (
                 "this model's folder loads in transformers, and perhaps not in vLLM. It has "
                 f"{self.unconverted[0]} under that name, unlike the float checkpoint, since "
                 "transformers cannot convert it in a quantized folder."
-            ]
+            )
         if any(isinstance(sites[key].format, NVFP4) for key in experts):
-            return [
+            yield (
                 "load this model's folder only in vLLM: transformers 5.27 drops the tensor scale "
                 "of NVFP4 experts, and gives wrong logits. It loads 'mxfp4' and 'w4a16' experts "
                 "exactly."
-            ]
+            )
         if any(ops[key].inputs for key in experts):
-            return [
+            yield (
                 "transformers leaves the inputs of experts in float, so its logits differ a "
                 "little from training's. vLLM quantizes them."
-            ]
-        return []
+            )
 
     def weight_format(self, spec: Weights, axis: int, shape: tuple[int, ...]) -> WeightFormat:
         size = spec.group_size if spec.per == "group" else None
