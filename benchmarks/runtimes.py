@@ -9,6 +9,7 @@ A file that disagrees with the model counts as a failure. Prints a column for ea
 import argparse
 import sys
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
 
@@ -34,14 +35,15 @@ def for_tensorrt(model, example, folder):
 def for_executorch(model, example, folder):
     path = qatsync.export(model, example, folder / "model.pte")
     layers = [k for k in kernels(path, qatsync.load(path).inputs(*as_call(example))) if k.layer]
-    return f"{sum(each.on_integers for each in layers)} of {len(layers)} layers on int8"
+    assert layers, "the profile does not match the file's layers"
+    return f"{sum(each.on_integers for each in layers)} of {len(layers)}"
 
 
 TARGETS = {"tensorrt": for_tensorrt, "executorch": for_executorch}
 
 
 def verdict(architecture, target):
-    """A refusal is an answer. A wrong file raises."""
+    """A refusal is an answer. A wrong file is a failure."""
     model, example = warmed(architecture).eval(), architecture.inputs(2, 0)
     example = example[:1] if architecture.inputs is annotated else example
     qatsync.prepare(model, architecture.inputs(2, 0), qatsync.Recipe(placement=2), target=target)
@@ -54,6 +56,9 @@ def verdict(architecture, target):
         except ValueError as error:
             print(error, file=sys.stderr)
             return "no"
+        except Exception:
+            traceback.print_exc(limit=-3)
+            return "failed"
 
 
 def main():
@@ -65,9 +70,12 @@ def main():
         parser.error(f"unknown: {', '.join(unknown)}; the names are {', '.join(ARCHITECTURES)}")
     targets = [options.target] if options.target else list(TARGETS)
     print("| Model |", " | ".join(targets), "|\n|---|" + "---|" * len(targets))
+    failed = False
     for name in options.names or ARCHITECTURES:
         cells = [verdict(ARCHITECTURES[name], target) for target in targets]
+        failed |= "failed" in cells
         print("|", " | ".join([name, *cells]), "|", flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="yolo11n.yaml")
-    parser.add_argument("--epochs", type=int, default=12, help="from scratch")
+    parser.add_argument("--epochs", type=int, default=30, help="from scratch")
     parser.add_argument("--tuning-epochs", type=int, default=2)
     options = parser.parse_args()
     folder = options.folder.absolute()
@@ -49,7 +49,7 @@ def main():
         YOLO(options.model).train(name="start", epochs=options.epochs, **from_scratch, **common)
     common["epochs"] = options.tuning_epochs
     if not tuned.exists():
-        YOLO(start).train(name="float", **example.FINE_TUNING, **common)
+        YOLO(start).train(name="float", **example.FINE_TUNING | common)
     file = trained.with_suffix(".onnx")
     if not file.exists():
         file = example.train(start, name="qat", **common)

@@ -12,16 +12,15 @@ from pathlib import Path
 
 import onnx
 import torch
-from ultralytics import YOLO
+from ultralytics import YOLO, utils
 from ultralytics.models.yolo.detect import DetectionTrainer
-from ultralytics.utils import LOCAL_RANK
 
 import qatsync
 
 # DFL is no learned layer: it turns probabilities into distances, which need more than 8 bits.
 RECIPE = qatsync.Recipe(overrides={"*.dfl": None}, placement=2)
 # Ultralytics' defaults are for training from scratch.
-FINE_TUNING = {"optimizer": "AdamW", "lr0": 1e-4, "warmup_epochs": 0}
+FINE_TUNING = {"optimizer": "AdamW", "lr0": 1e-4, "warmup_epochs": 0, "epochs": 10}
 
 
 class QuantizingTrainer(DetectionTrainer):
@@ -36,7 +35,8 @@ class QuantizingTrainer(DetectionTrainer):
         """After the trainer has rebuilt the model, and before it makes DDP, optimizer and EMA."""
         checkpoint = super().setup_model()
         model = self.model.to(self.device).eval()
-        loader = self.get_dataloader(self.data["train"], 8, LOCAL_RANK, "train")
+        # Workers get this class pickled with its globals, so the rank must not be one of those.
+        loader = self.get_dataloader(self.data["train"], 8, utils.LOCAL_RANK, "train")
         images = [batch["img"].to(self.device) / 255 for batch in itertools.islice(loader, 8)]
         qatsync.prepare(model, images[0][:2], RECIPE, target=self.target)
         if self.resume:  # the rebuilt model got the weights, but not the ranges
@@ -76,16 +76,22 @@ def export(checkpoint, size):
 def train(weights, **options):
     """With ``resume=True``, ``weights`` is the ``last.pt`` of a run that was cut short."""
     yolo = YOLO(weights)
-    yolo.train(trainer=QuantizingTrainer, **FINE_TUNING | options)
+    if yolo.task != "detect":
+        raise ValueError(f"this trains detectors, and {weights} is for the task {yolo.task!r}")
+    defaults = {} if options.get("resume") and yolo.ckpt.get("optimizer") else FINE_TUNING
+    yolo.train(trainer=QuantizingTrainer, **defaults | options)
     return export(yolo.trainer.best, yolo.trainer.args.imgsz)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    # What is left out stays as in the checkpoint. A default would override that, also on resume.
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], argument_default=argparse.SUPPRESS
+    )
     parser.add_argument("weights", help="a trained float model")
     parser.add_argument("data", help="the data set's YAML file")
-    parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--imgsz", type=int, default=640)
+    parser.add_argument("--epochs", type=int, help="default: 10")
+    parser.add_argument("--imgsz", type=int, help="default: that of the weights")
     parser.add_argument("--device")
     parser.add_argument("--resume", action="store_true")
     print(train(**vars(parser.parse_args())))

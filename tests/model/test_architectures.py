@@ -18,6 +18,7 @@ def test_no_architecture_gets_a_wrong_file(target, subtests):
     from benchmarks.runtimes import verdict
 
     for name, architecture in ARCHITECTURES.items():
-        with subtests.test(name):  # a file that disagrees with its model raises
+        with subtests.test(name):
             found = verdict(architecture, target)
+            assert found != "failed"
             assert found != "no" or architecture.task != "classification"
