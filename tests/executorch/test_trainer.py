@@ -9,6 +9,7 @@ from torch import nn
 import qatsync
 from qatsync import cli
 from qatsync.exporters.executorch.timing import kernels
+from qatsync.runtime.quantizer import Quantizer
 from tests.executorch.helpers import assert_same_codes
 from tests.export.helpers import with_live_statistics
 from tests.train.helpers import arguments, assert_same_run, make_folder, read_split, results, train
@@ -63,3 +64,14 @@ def test_a_tuned_model_ships_on_int8(ship, path):
     assert "Evened out" in str(result)
     assert_same_codes(ship(model, x[:8]), model, x)
     assert [each.on_integers for each in kernels(path, [x[:8]]) if each.layer] == [True] * 3
+
+
+def test_tune_does_not_take_its_own_probes_for_ops_of_the_model(monkeypatch):
+    notes = []
+    monkeypatch.setattr(Quantizer, "note_float_input", lambda *args: notes.append(args[-1]))
+    model, x = (
+        nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1)).eval(),
+        torch.randn(20, 3, 2, 2),
+    )
+    qatsync.tune(qatsync.prepare(model, x, target="executorch"), x.split(4), progress=False)
+    assert not notes

@@ -96,8 +96,9 @@ def likely_links(
     # Channels come second or last, and nothing says which.
     at_producers = [(each, axis, _probe(runs, each.width)) for each in made for axis in (1, -1)]
     leaves = [*probes, *(probe for *_, probe in at_producers)]
+    sample = runs.sample(0)  # which runs the model, and would warn of the probes
     with _probed(runs.root, at_producers):
-        gradients = runs.gradients(runs.sample(0), scaling, leaves) or [None] * len(leaves)
+        gradients = runs.gradients(sample, scaling, leaves) or [None] * len(leaves)
     offered = [
         (producer, gradient)
         for (producer, *_), gradient in zip(at_producers, gradients[len(probes) :], strict=True)
