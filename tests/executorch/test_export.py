@@ -78,15 +78,21 @@ def _without_kernels(net, x):
         "cropped": F.pad(y, (-1, 2, 0, -1)),
         "largest": y.max(1, keepdim=True).values,
         "resized": F.interpolate(y, scale_factor=1.5, mode="bilinear"),
-        "pooled": F.adaptive_avg_pool2d(y[0], 3),
+        "pooled": F.avg_pool2d(y[0], 2),
         "means": y.mean((2, 3)) + y.flatten(2).mean(-1),
+        "mirrored": net.mirrored(F.interpolate(y, (6, 9)).flip(3)),
         "bounded": net.table((y[:, 0, 0] > 0).long()),
     }
 
 
 @pytest.mark.long
 def test_ops_that_xnnpack_or_the_portable_kernels_fail_on(ship, path):
-    model = Net(_without_kernels, conv=nn.Conv2d(3, 4, 1), table=nn.Embedding(3, 4, max_norm=0.5))
+    model = Net(
+        _without_kernels,
+        conv=nn.Conv2d(3, 4, 1),
+        mirrored=nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
+        table=nn.Embedding(3, 4, max_norm=0.5),
+    )
     x = torch.randn(2, 3, 5, 7)
     assert_same_codes(ship(calibrated(model, x), x), model, torch.randn_like(x))
     assert "mean.out" not in [each.name for each in kernels(path, [x])]

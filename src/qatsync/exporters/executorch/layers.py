@@ -54,6 +54,7 @@ def _lower_layer(node: Node, constants: Constants, sites: Sites) -> str:
     codes, bits = constants.weights[operand(node, form.weight)]
     codes = codes.transposed([1, 0]) if form.is_product else codes
     axis = int(is_conv and argument(node, 6))
+    sites.mark_again(node, form.input)
     source, outputs = sites.mark(node.args[form.input]), [sites.mark(each) for each in node.users]
     bias = _bias(argument(node, form.bias), codes.codes.shape[axis], constants)
     if axis and argument(node, 8) > 1:

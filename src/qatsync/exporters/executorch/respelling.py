@@ -96,7 +96,7 @@ def _conv1d(add: Before, node: Node) -> Node | None:
 
 
 def _pool(add: Before, node: Node) -> Node | None:
-    """On a batch of one. Without a batch axis, ExecuTorch's kernels read the wrong values."""
+    """On a batch of one. The partitioner takes an image without that axis, and then fails."""
     x = operand(node)
     if len(shape(x)) != 3 or not (_is_plain(x) and _is_plain(node)):
         return None
@@ -185,7 +185,6 @@ def _upsample_nearest(add: Before, node: Node) -> Node | None:
 
 
 _SPELLINGS: dict[Any, Callable[[Before, Node], Node | None]] = {
-    aten._adaptive_avg_pool2d.default: _pool,
     aten._softmax.default: _softmax,
     aten._to_copy.default: _unless_it_changes,
     aten.addmm.default: _addmm,

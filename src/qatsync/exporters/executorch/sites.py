@@ -5,6 +5,7 @@ straight to a Q. So markers are first copied through the ops that only move valu
 """
 
 import math
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,18 @@ aten = torch.ops.aten
 _SHIFT = -128
 _REARRANGING = (aten.cat.default, aten.permute.default, aten.reshape.default)
 _MOVING = (*_REARRANGING, aten.constant_pad_nd.default, aten.max_pool2d.default, aten.slice.Tensor)
+# These pick values from their first operand too, mostly outside the delegate.
+_PICKING = """
+    _unsafe_index amax amin clone expand flip gather index index_select max_pool2d_with_indices
+    max_pool3d_with_indices pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat
+    replication_pad1d replication_pad2d select split_with_sizes squeeze unsqueeze
+    upsample_nearest2d view
+"""
+_KEEPING = {*_MOVING, operator.getitem} | {
+    getattr(packet, name)
+    for packet in (getattr(aten, each) for each in _PICKING.split())
+    for name in packet.overloads()
+}
 
 
 class Sites:
@@ -42,6 +55,18 @@ class Sites:
             self._move_up(marker)
         self._merge_repeats()
 
+    def mark_again(self, layer: Node, position: int) -> None:
+        """If that operand is still on a site's grid, after ops that ran in float."""
+        x = operand(layer, position)
+        if self.mark(x) is None and (mark := self._origin(x)) is not None:
+            layer.update_arg(position, self._add_marker(layer, x, replace(mark, clamp=None)))
+
+    def _origin(self, node: Node) -> ActivationMark | None:
+        if node.target not in _KEEPING or _pads_with_a_value(node):
+            return self.mark(node)
+        marks = [self._origin(x) for x in _data(node)]
+        return marks[0] if len(set(map(_grid, marks))) == 1 else None
+
     def _add_marker(self, before: Node, x: Node, mark: ActivationMark) -> Node:
         return Before(before).call(ACTIVATION, x, self._marks.index(mark))
 
@@ -60,7 +85,7 @@ class Sites:
         marks = [self.mark(x) for x in _data(node)]
         if marks[0] is None or len(set(map(_grid, marks))) > 1:
             return
-        if node.target == aten.constant_pad_nd.default and argument(node, 2, 0) != 0:
+        if _pads_with_a_value(node):
             return
         readers = list(node.users)
         marker = self._add_marker(node.next, node, replace(marks[0], clamp=None))
@@ -103,6 +128,10 @@ def _grid(mark: ActivationMark | None) -> tuple[float, int] | None:
 
 def _data(node: Node) -> list[Node]:
     return list(argument(node, 0)) if node.target == aten.cat.default else [operand(node)]
+
+
+def _pads_with_a_value(node: Node) -> bool:
+    return node.target == aten.constant_pad_nd.default and argument(node, 2, 0) != 0
 
 
 def _clamp_of(node: Node) -> tuple[float, float] | None:
