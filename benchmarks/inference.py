@@ -1,7 +1,8 @@
 """How fast are a vision model's files, beside float and what ONNX Runtime's own quantizer makes?
 
-    python benchmarks/inference.py {yolo11n,TORCHVISION_MODEL} [int8] [tuned] [w4a4] [peer]
+    python benchmarks/inference.py MODEL [int8] [tuned] [w4a4] [peer]
 
+MODEL is yolo11n, thin_cnn, grouped_3d, or the name of one of torchvision's.
 "tuned" has the placement and the float layers that `tune` chooses. "peer" is `quantize_static` on
 the float file, in the same formats. The weights are random. The files take turns on one thread.
 """
@@ -23,21 +24,35 @@ from qatsync.algorithms.speed import for_speed
 from qatsync.exporters.onnx.timing import measure
 
 
+def _chain(kind, *layers):
+    return nn.Sequential(*(nn.Sequential(kind(*sizes), nn.ReLU()) for sizes in layers))
+
+
+_OPTIONS = {"input_names": ["x"], "dynamic_axes": {}}
+# Models that are slower on integers throughout, with the sizes of their inputs.
+_GROUPED = (3, 64, 3, 1, 1), (64, 128, 1), (128, 128, 3, 1, 1, 1, 32), (128, 64, 1)
+AWKWARD = {
+    "thin_cnn": (_chain(nn.Conv2d, *((n, 16, 3, 2, 1) for n in (3, 16, 16, 16, 16))), (320, 320)),
+    "grouped_3d": (_chain(nn.Conv3d, *_GROUPED), (8, 28, 28)),
+}
+
+
 def build(name):
     """With batch norms that have seen data, or the signal would die out."""
     if name == "yolo11n":
         os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")
         from ultralytics.nn.tasks import DetectionModel
 
-        model, size = DetectionModel("yolo11n.yaml", verbose=False), 640
+        model, size = DetectionModel("yolo11n.yaml", verbose=False), (640, 640)
         model.model[-1].export, model.model[-1].format = True, "onnx"
     else:
-        model, size = models.get_model(name), 224
+        model, size = AWKWARD.get(name) or (models.get_model(name), (224, 224))
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.momentum = 1.0
-    model.train()(torch.randn(4, 3, 96, 96))
-    return model.eval(), torch.randn(1, 3, size, size)
+    images = torch.randn(2, 3, *size)
+    model.train()(images)
+    return model.eval(), images[:1]
 
 
 class OneBatch(quantization.CalibrationDataReader):
@@ -64,9 +79,9 @@ def write(model, image, variant, path):
     qatsync.prepare(model, image, recipe)
     if variant == "float":
         with qatsync.disabled(model):
-            qatsync.export(model, image, path, dynamic_axes={})
+            qatsync.export(model, image, path, **_OPTIONS)
     else:
-        qatsync.export(model, image, path, dynamic_axes={})
+        qatsync.export(model, image, path, **_OPTIONS)
     qatsync.unprepare(model)
 
 
@@ -86,13 +101,13 @@ def main():
             else:
                 write(model, image, name, path)
         torch.set_flush_denormal(True)  # random attention is full of them, and they are slow
-        times, kernels = measure(list(paths.values()), {"x": image}, threads=1, seconds=4)
+        times, kernels = measure(list(paths.values()), {"x": image}, threads=1, seconds=2)
     for name, time, own in zip(paths, times, kernels, strict=True):
         totals = collections.Counter()
         for kernel in own:
             totals[kernel.name] += kernel.milliseconds
         longest = ", ".join(f"{kind} {ms:.1f}" for kind, ms in totals.most_common(8))
-        print(f"{name}: {time:.1f} ms, speed-up {times[0] / time:.2f} ({longest})")
+        print(f"{name}: {time:.2f} ms, speed-up {times[0] / time:.2f} ({longest})")
 
 
 if __name__ == "__main__":

@@ -146,7 +146,9 @@ class _Follower(Quantizer):
         if not usable:
             return y
         own = site.format.number.round(y / scale) + zero_point
-        theirs = [codes for codes in self.codes[site.name] if codes.shape == y.shape]
+        found = self.codes[site.name]  # the file may have added channels
+        found = [c[:, : y.shape[1]] if c.dim() == y.dim() > 2 else c for c in found]
+        theirs = [codes for codes in found if codes.shape == y.shape]
         assert theirs, f"the file does not quantize {site.name}"
         codes = min(theirs, key=lambda codes: (codes - own).abs().sum())
         off = (codes - own).abs()

@@ -79,7 +79,7 @@ def test_the_kernel_gives_every_sum_the_code_of_the_float_bias(zero_point, ship)
     model = nn.Sequential(first, between, last)
     file = ship(calibrated(model, x, ALL_LAYERS), x, dynamic_axes={})
     # Of 30,000 thresholds, one or two are within float32's own noise of a sum.
-    assert ((file(x) - model(x)).abs() > 1e-6).float().mean() < 0.02
+    assert ((file(x) - model(x)).abs() > 1e-6).float().mean() < 0.01
 
 
 def test_a_deep_untrained_network_has_the_same_values(ship, path):

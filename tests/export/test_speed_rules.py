@@ -7,6 +7,7 @@ from torchvision import models
 
 import qatsync
 from qatsync.algorithms.speed import for_speed
+from tests.export.helpers import assert_lockstep, calibrated, kernels
 
 
 def _chain(*layers):
@@ -18,7 +19,7 @@ def _in_float(model, *shape, **options):
     return for_speed(model._qatsync.plan, float_if_faster=True)[1]
 
 
-def test_stems_and_thin_groups():
+def test_thin_groups():
     model = _chain(
         nn.Conv2d(3, 128, 3),
         nn.Conv2d(128, 128, 3),
@@ -27,8 +28,31 @@ def test_stems_and_thin_groups():
         nn.Conv2d(128, 128, 3, groups=128),
         nn.Conv2d(128, 128, 1),
     )
-    assert _in_float(model, 3, 14, 14) == ["0", "4"]
-    assert _in_float(nn.Conv2d(3, 256, 16, 16), 3, 32, 32) == []
+    assert _in_float(model, 3, 14, 14) == ["4"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "outputs", "window", "is_slow"),
+    [
+        (nn.Conv2d, 16, 3, True),
+        (nn.Conv2d, 32, 3, False),
+        (nn.Conv3d, 32, 3, True),
+        (nn.Conv2d, 16, 16, False),
+    ],
+)
+def test_narrow_stems_and_those_of_videos(kind, outputs, window, is_slow):
+    model = _chain(kind(3, outputs, window), kind(outputs, 256, 3))
+    shape = [window + 4] * (3 if kind is nn.Conv3d else 2)
+    assert _in_float(model, 3, *shape) == (["0"] if is_slow else [])
+
+
+def test_a_slow_layer_between_integer_ones_runs_in_float(ship, path):
+    model = _chain(*(nn.Conv2d(64, 64, 3, 1, 1, groups=groups) for groups in (1, 16, 1)))
+    x = torch.randn(1, 64, 6, 6)
+    recipe, _ = for_speed(qatsync.prepare(model, x)._qatsync.plan, float_if_faster=True)
+    ship(calibrated(qatsync.unprepare(model), x, recipe), x)
+    assert_lockstep(path, model, x)
+    assert (kernels(path)["QLinearConv"], kernels(path)["Conv"]) == (2, 1)
 
 
 def test_layers_too_thin_to_pay_for_their_conversions():

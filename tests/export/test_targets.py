@@ -1,7 +1,5 @@
 """What each runtime makes of the file."""
 
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -83,10 +81,7 @@ def test_the_top_codes_do_not_saturate(target, ship, path):
     assert kernels(path).keys() >= {"QGemm", "QLinearConv"}
 
 
-def test_openvino_runs_the_default_target_on_integers(ship, path, monkeypatch):
-    # Importing OpenVINO's converter would send a usage report.
-    monkeypatch.setitem(sys.modules, "openvino.tools.ovc", None)
-    openvino = pytest.importorskip("openvino")
+def test_openvino_runs_the_default_target_on_integers(ship, path, openvino):
     model, x = _cnn("onnxruntime")
     ship(model, x)
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}

@@ -54,6 +54,7 @@ class WeightMark:
     stored: StoredScales | None = field(compare=False)
     model: int  # tells apart the sites of several prepared models
     axis: int = 0  # of the channels that the batch norm scales
+    has_input_site: bool = True  # or else the recipe has its layer compute in float
 
 
 def not_constant(mark: WeightMark) -> ValueError:
@@ -177,6 +178,11 @@ class Marking(Quantizer):
             for key, own in plan.ops.items()
             if own.weight and isinstance(op := plan.graph.nodes[key].op, WeightedOp)
         }
+        self._with_input_sites = {
+            own.weight.name
+            for own in plan.ops.values()
+            if own.weight and (own.inputs or own.rounded_before)
+        }
         self._scales = [
             [x.item() for x in reference.scale_and_zero_point(span, site.format)]
             for site, span in zip(plan.sites, root.qatsync_ranges, strict=False)
@@ -226,8 +232,10 @@ class Marking(Quantizer):
             return reference.layer_parameters(weight, bias, site.format, norm)
         stored = self._stored[site.name] if fits(site, weight) else None
         eps = None if norm is None else norm.eps
-        axis = self._axes[site.name]
-        mark = WeightMark(site.name, self.target, site.format, eps, stored, id(context.root), axis)
+        layer = self._axes[site.name], site.name in self._with_input_sites
+        mark = WeightMark(
+            site.name, self.target, site.format, eps, stored, id(context.root), *layer
+        )
         if norm is None:
             return mark_weight(weight, self.marks.index(mark)), bias
         return mark_folded(weight, bias, *norm[:4], self.marks.index(mark))

@@ -68,7 +68,7 @@ class Gated(Elementwise):
         self, runner: Runner, plan: OpPlan, func: Function, args: list[Any], rest: Keywords
     ) -> Any:
         if not plan.inner:
-            return func(*args, **rest)
+            return super()._run(runner, plan, func, args, rest)
         given, in_place = args[0], self.writes_to_input(args)
         x = self.with_quantized_inputs(runner, plan, args)[0]
         if (y := self.fused(runner, plan, x, in_place and x is given)) is not None:

@@ -1,5 +1,6 @@
 """ONNX Runtime on a CPU, which runs an op on integers when its inputs and output are quantized."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -19,6 +20,11 @@ SAFE_WEIGHT = 64
 _SAVED_SHARE = 0.7
 _INTEGER_KERNELS = frozenset(["add", "avg_pool", "cat", "leaky_relu", "mul", "sigmoid", "silu"])
 _ACTIVATION_FUNCTIONS = frozenset(["hardsigmoid", "hardswish", "hardtanh", "relu"])
+
+
+def is_stem(channels: int, kernel: Sequence[int]) -> bool:
+    """Whether a convolution's windows are made of short runs of values, as an image's are."""
+    return channels <= 3 and channels * kernel[-1] < 32
 
 
 @dataclass(frozen=True)
@@ -49,11 +55,12 @@ class OnnxRuntime(Target):
     def time_saved(self, conv: Node) -> float:
         """The kernel gathers its windows in runs of adjacent values, and short runs are slow."""
         assert conv.weight_shape is not None
-        _, per_group, *kernel = conv.weight_shape
+        outputs, per_group, *kernel = conv.weight_shape
         channels = conv.input_shape[-1 - len(kernel)]
-        is_stem = channels <= 3 and channels * kernel[-1] < 32
+        if is_stem(channels, kernel):  # a wide one at least spares converting its larger output
+            return 0.0 if outputs >= 32 and outputs % 4 == 0 and len(kernel) < 3 else -conv.macs
         has_thin_groups = 1 < per_group < min(channels, 16)
-        return conv.macs * (-1.0 if is_stem or has_thin_groups else _SAVED_SHARE)
+        return conv.macs * (-1.0 if has_thin_groups else _SAVED_SHARE)
 
     def conversion_time(self, entering: int, leaving: int) -> float:
         """Besides rounding, the two kinds of kernel lay out their channels differently."""
@@ -71,7 +78,11 @@ class OnnxRuntime(Target):
                 continue
             if isinstance(node.op, Conv) and key in selection.layers:
                 selection.quantize_output(key, fmt)  # it has no kernel with a float output
-            elif between.can_run_on_integers(key):
+            elif not between.can_run_on_integers(key):
+                continue
+            elif key.kind == "silu" and selection.placement > 1:
+                selection.run_between_sites(key, fmt)  # faster than a table and a product
+            else:
                 selection.run_on_integers(key, fmt)
 
 

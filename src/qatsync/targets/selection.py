@@ -62,6 +62,10 @@ class Selection:
 
     def run_on_integers(self, key: Key, fmt: ActivationFormat) -> None:
         self.on_integers.add(key)
+        self.run_between_sites(key, fmt)
+
+    def run_between_sites(self, key: Key, fmt: ActivationFormat) -> None:
+        """With its inputs and its output quantized, but nothing inside it."""
         self.inputs.update({Use(key, i): fmt for i in range(len(self.nodes[key].inputs))})
         self.quantize_output(key, fmt)
 

@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from qatsync.exporters.markers import Marks
-from qatsync.exporters.onnx import activations, editing, pooling, tidy, weights
+from qatsync.exporters.onnx import activations, alignment, detours, editing, pooling, tidy, weights
+from qatsync.targets import TARGETS
 from qatsync.targets.onnxruntime import OnnxRuntime
 
 
@@ -13,6 +14,10 @@ def lower(model: ir.Model, marks: Marks) -> None:
     weights.lower(model, marks)
     _prevent_inexact_rewrites(model)
     pooling.prevent_overflow(model)
+    if isinstance(TARGETS[marks.target()], OnnxRuntime):
+        tidy.drop_unused(model)
+        alignment.pad_channels(model)
+        detours.take(model)
     tidy.finish(model)
 
 

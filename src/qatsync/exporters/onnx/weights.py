@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qatsync.exporters.codes import Codes, of_marker
 from qatsync.exporters.markers import ActivationMark, Marks, WeightMark, not_constant
-from qatsync.exporters.onnx import activations, editing, four_bits, thresholds
+from qatsync.exporters.onnx import activations, alignment, editing, four_bits, thresholds
 from qatsync.exporters.onnx.editing import Before
 from qatsync.exporters.onnx.marker_nodes import WEIGHT, mark_at
 from qatsync.targets.onnxruntime import SAFE_WEIGHT, OnnxRuntime
@@ -82,6 +82,8 @@ class _Weight:
         layer.name = self.mark.name
         source, axis = activations.mark_of(layer.inputs[0]), _output_axis(layer)
         is_product = layer.op_type in ("Gemm", "MatMul")
+        if not is_product and not self.mark.has_input_site:
+            source = None  # the layer before may have left codes, but float was asked for
         on_integers = source is not None and _has_integer_kernel(layer, source, weight)
         is_onnxruntime = isinstance(self.mark.target, OnnxRuntime)
         if on_integers and is_onnxruntime and layer.op_type == "MatMul":
@@ -163,7 +165,7 @@ class _Weight:
         self, add: Before, layer: ir.Node, weight: Codes, input_scale: float
     ) -> ir.Value:
         """The kernel takes int8, and a bias in steps that get finer as the codes get larger."""
-        layer.meta["is_exact"] = True
+        layer.meta["is_exact"], layer.meta[alignment.WEIGHT_SHAPE] = True, weight.codes.shape
         axis, gain = _output_axis(layer), 1
         if editing.operand(layer, 2) is not None:
             gain = self.mark.target.bias_gain(self.mark.format) or 1
