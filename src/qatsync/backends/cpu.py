@@ -4,14 +4,15 @@ Here it is free to look at values, so passes for rare cases can be skipped. And 
 vectorised only for bounds that are numbers and masks that are floats.
 """
 
+import ctypes
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qatsync.formats.reference import Clamp, memory_order, scale_and_zero_point
-from qatsync.formats.scaled import ActivationFormat
+from qatsync.formats.reference import Clamp, memory_order
+from qatsync.formats.scaled import SMALLEST_SCALE, ActivationFormat
 
 
 def fake_quantize(
@@ -24,15 +25,35 @@ def fake_quantize(
 ) -> Tensor | None:
     """See ``dispatch.activation``; ``pending`` is one row. ``None`` defers to the reference."""
     low, high = (end.item() for end in torch.aminmax(x.detach().permute(memory_order(x))))
-    scale, zero_point, usable = scale_and_zero_point(span, fmt)
-    if not (math.isfinite(low) and math.isfinite(high) and usable):
+    if not (math.isfinite(low) and math.isfinite(high) and (grid := grid_over(span, fmt))):
         return None
     if pending is not None:
         ends = x.new_tensor([low, high])
         low, high = (ends if clamp is None else ends.clamp(*clamp)).tolist()
         pending.clamp_(min=pending.new_tensor([-low, high]))
-    steps = fmt.number.qmin - zero_point.item(), fmt.number.qmax - zero_point.item()
-    return _FakeQuantize.apply(x, scale, steps, clamp, in_place)
+    scale, zero_point = grid
+    steps = fmt.number.qmin - zero_point, fmt.number.qmax - zero_point
+    return _FakeQuantize.apply(x, x.new_tensor(scale), steps, clamp, in_place)
+
+
+def grid_over(span: Tensor, fmt: ActivationFormat) -> tuple[float, float] | None:
+    """``reference.scale_and_zero_point`` without its dozen ops, or ``None`` if they are unusable.
+
+    One operation in float64, rounded to float32, gives the very bits that float32 does.
+    """
+    narrow = float if span.dtype == torch.float64 else _to_float32
+    low, high = span.tolist()
+    if math.isnan(low) or math.isnan(high):
+        return None
+    low, high = min(low, 0.0), max(high, 0.0)
+    scale = narrow((max(-low, high) if fmt.symmetric else narrow(high - low)) / fmt.reach)
+    if not narrow(SMALLEST_SCALE) <= scale < math.inf:
+        return None
+    return scale, 0.0 if fmt.symmetric else float(round(narrow(-low / scale)))
+
+
+def _to_float32(number: float) -> float:
+    return ctypes.c_float(number).value
 
 
 class _FakeQuantize(torch.autograd.Function):

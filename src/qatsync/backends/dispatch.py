@@ -44,7 +44,7 @@ def _host_takes(x: Tensor, ranges: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and x.is_cpu
         and ranges.is_cpu
-        and x.dtype == ranges.dtype
+        and x.dtype == ranges.dtype in (torch.float32, torch.float64)
         and type(x) is Tensor
         and x.numel() > 0
         and not reference.is_transformed()
