@@ -4,7 +4,7 @@
     python -m benchmarks.accuracy.tuned DATA distilbert --export
     python -m benchmarks.accuracy.tuned DATA smollm2 --recipe int8 int4-weight-only --export
 
-Add `--tool float calibrate tune brevitas` for the baselines. tasks.py describes DATA.
+`--tool` takes the baselines and the peers, which have to be installed. tasks.py describes DATA.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import torch
 import qatsync
 from benchmarks.accuracy import diagnosis, tasks
 from benchmarks.accuracy.common import DEVICE, combinations, exported, say
-from benchmarks.accuracy.tuned_peer import brevitas
+from benchmarks.accuracy.tuned_peer import brevitas, llm_compressor, nncf
 
 
 def tuned(model, batches, recipe):
@@ -35,6 +35,8 @@ TOOLS = {
     "calibrate": calibrated,
     "tune": tuned,
     "brevitas": brevitas,
+    "nncf": nncf,
+    "llm-compressor": llm_compressor,
 }
 
 

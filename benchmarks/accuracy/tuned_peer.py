@@ -1,16 +1,68 @@
-"""Brevitas without training: SmoothQuant, MSE scales, GPTQ, and bias correction.
+"""Other tools' quantization without training. The 8-bit weights of each use all of their codes."""
 
-It rounds only weights and the inputs of layers, and its 8-bit weights use all of their codes.
-"""
+import tempfile
+from pathlib import Path
 
 import torch
 from torch import nn
 
+import qatsync
 from qatsync._examples import as_call
+
+
+def nncf(model, batches, recipe):
+    """Static int8 in an ONNX file, with bias correction, and SmoothQuant for a transformer."""
+    import nncf
+    import onnx
+
+    if recipe != "int8":
+        raise ValueError("NNCF quantizes an ONNX file's weights and activations only to int8")
+    is_text = isinstance(batches[0], dict)
+    feeds = batches if is_text else [{"x": x} for x in batches]
+    axes = {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.DYNAMIC} if is_text else {})
+    example = {name: torch.cat([x, x]) for name, x in feeds[0].items()}
+    with tempfile.TemporaryDirectory() as folder:
+        path, shapes = Path(folder, "model.onnx"), dict.fromkeys(example, axes)
+        torch.onnx.export(model, (), path, kwargs=example, dynamic_shapes=shapes, verbose=False)
+        data = nncf.Dataset(feeds, lambda feed: {k: x.cpu().numpy() for k, x in feed.items()})
+        quantized = nncf.quantize(
+            onnx.load(path),
+            data,
+            subset_size=len(feeds),
+            preset=nncf.QuantizationPreset.MIXED,
+            model_type=nncf.ModelType.TRANSFORMER if is_text else None,
+        )
+        onnx.save(quantized, path)
+        file = qatsync.load(path)
+    return (lambda **inputs: {"logits": file(**inputs)}) if is_text else file
+
+
+def llm_compressor(model, batches, recipe):
+    """GPTQ, after SmoothQuant for int8, simulated in PyTorch. The head stays in float."""
+    import transformers
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+
+    if recipe == "int8":
+        inputs = {"num_bits": 8, "strategy": "tensor", "symmetric": False, "observer": "minmax"}
+        formats = {"weights": {"num_bits": 8, "strategy": "channel"}, "input_activations": inputs}
+        steps = [SmoothQuantModifier(smoothing_strength=0.8)]
+    else:
+        formats, steps = {"weights": {"num_bits": 4, "strategy": "group", "group_size": 32}}, []
+    groups = {"layers": {"targets": ["Linear"], **formats}}
+    oneshot(
+        model,
+        processor=transformers.AutoTokenizer.from_pretrained(model.name_or_path),
+        dataset=torch.utils.data.DataLoader(batches, batch_size=None),
+        recipe=[*steps, GPTQModifier(config_groups=groups, ignore=["lm_head"])],
+    )
+    return model.eval()
 
 
 @torch.no_grad()
 def brevitas(model, batches, recipe):
+    """SmoothQuant, MSE scales, GPTQ and bias correction, simulated on weights and layer inputs."""
     from brevitas.graph.calibrate import bias_correction_mode, calibration_mode
     from brevitas.graph.equalize import activation_equalization_mode
     from brevitas.graph.gptq import gptq_mode

@@ -6,8 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import qatsync
-from qatsync.algorithms.tuning import steps
+from qatsync.algorithms.tuning import factors, steps
+from qatsync.algorithms.tuning.channels import Channels
 from tests.export.helpers import Net
+from tests.models import relative_error
 from tests.tune.helpers import (
     PostNorm,
     assert_same_state,
@@ -178,7 +180,7 @@ def test_input_factors_ship_and_survive(target, tmp_path):
     assert not factored(model)
 
 
-def test_a_tied_head_is_helped_and_its_embedding_stays():
+def test_a_tied_head_is_helped_and_its_embedding_hardly_moves():
     layers = {"table": nn.Embedding(50, 32), "norm": nn.LayerNorm(32), "head": nn.Linear(32, 50)}
     plain = Net(lambda m, ids: m.head(m.norm(m.table(ids))), **layers).eval()
     plain.head.weight = plain.table.weight
@@ -186,5 +188,19 @@ def test_a_tied_head_is_helped_and_its_embedding_stays():
     plain.norm.bias.data[:2] = 100
     batches, test = torch.randint(50, (160,)).split(32), torch.arange(50)
     model, _ = tuned(plain, batches, **NO_LIFTS)
-    assert torch.equal(model.table.weight, plain.table.weight)
+    assert model.table.weight is model.head.weight
+    assert 0 < relative_error(model.table.weight, plain.table.weight) < 0.01
     assert error(model, plain, test) < error(calibrated(plain, batches), plain, test) / 3
+
+
+@pytest.mark.parametrize(("in_both_halves", "is_worth_it"), [(8, True), (4, False)])
+def test_factors_must_also_fit_extremes_that_they_were_not_chosen_on(in_both_halves, is_worth_it):
+    """Where channels are large by chance, other data has its extremes in other channels."""
+    ends, sums = torch.ones(2, 32).double(), torch.tensor([[1.0], [0], [0.01]]).repeat(1, 32)
+    half = ends.clone()
+    ends[1, :8], half[1, :in_both_halves] = 16, 16
+    plan = qatsync.prepare(mlp(), features(4))._qatsync.plan
+    reader = factors.Reader.of(torch.randn(32, 32), plan.weights[0].format, 0, 1)
+    seen = Channels(1, ends, half, sums.double())
+    choice = factors.choose(seen, [reader], plan.sites[0].format, None, torch.float32)
+    assert (choice.gain > 1.25) == is_worth_it

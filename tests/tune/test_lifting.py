@@ -69,6 +69,15 @@ def test_a_weight_that_hurts_gets_more_bits_if_there_is_room(budget, bits):
         assert result.error < 0.02
 
 
+@pytest.mark.parametrize(("budget", "bits"), [(0.016, 8), (0.014, 4)])
+def test_a_module_with_two_names_counts_once_towards_the_size(budget, bits):
+    layers = {"small": nn.Linear(32, 4, False), "large": nn.Linear(32, 256, False)}
+    layers["alias"] = layers["large"]
+    plain = Net(lambda m, x: m.small(x) + m.large(x)[:, :4] / 100, **layers).eval()
+    model, _ = tuned(plain, torch.randn(320, 32).split(32), "w4a8", size_budget=budget)
+    assert next(qatsync.quantized_weights(model)).format.number.bits == bits  # 4 of 260 rows
+
+
 def test_one_backward_pass_tells_each_sites_effect(monkeypatch):
     found, measure = {}, steps.squared_effects
     monkeypatch.setattr(steps, "reconstruct", lambda *_: 0)

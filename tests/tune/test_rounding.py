@@ -69,3 +69,14 @@ def test_a_large_weight_is_clipped_only_if_its_input_is_small():
     narrow, wide = rounding.best_scales(weight, fmt, importance).flatten().tolist()
     assert narrow < 0.17
     assert wide == 1.0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tied_weight_moves_no_further_than_its_codes_need(dtype):
+    fmt = WeightFormat(Integer(-7, 7), 0, None)
+    weight, scales = (torch.rand(8, 64) * 10 - 5).to(dtype).float(), torch.ones(8, 1)
+    wanted = (weight + 0.3 * torch.randn(8, 64)).round()
+    moved = rounding.least_moved(weight, wanted, fmt, scales, dtype)
+    assert torch.equal(moved.to(dtype).float().round(), wanted)
+    assert torch.equal(moved == weight, weight.round() == wanted)
+    assert (moved - weight).norm() < 0.5 * (wanted - weight).norm()

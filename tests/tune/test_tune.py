@@ -11,7 +11,9 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import qatsync
 from qatsync.algorithms.tuning import hessians, steps
+from qatsync.algorithms.tuning.batches import split
 from qatsync.algorithms.tuning.edits import Edits
+from qatsync.algorithms.tuning.views import vocabularies
 from tests.export.helpers import Net, with_live_statistics
 from tests.models import KINDS
 from tests.report.models import trained_digits
@@ -27,6 +29,7 @@ from tests.tune.helpers import (
     output,
     smooth_images,
     tuned,
+    with_outliers,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:qatsync. the range of")
@@ -120,6 +123,43 @@ def test_a_weight_is_rewritten_only_where_that_is_safe(name):
     if most > 1:
         weights = [(key, value) for key, value in plain.state_dict().items() if "weight" in key]
         assert all(torch.equal(model.state_dict()[key], value) for key, value in weights)
+
+
+@pytest.mark.parametrize(
+    "result", [lambda y: y.argmax(1), lambda y: torch.distributions.Categorical(logits=y)]
+)
+def test_a_model_that_returns_no_float_tensor_is_judged_by_its_last_layers(result):
+    plain, batches = mlp(), features(160).split(32)
+    with_outliers(plain[0], [plain[2]])
+    expected, told = tuned(Net(lambda m, x: m.layers(x), layers=plain), batches, "w4a8")
+    model, tuning = tuned(Net(lambda m, x: result(m.layers(x)), layers=plain), batches, "w4a8")
+    assert_same_state(codes(model), codes(expected))
+    assert str(tuning) == str(told)
+    assert "Evened out" in str(tuning)
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(4096, {4096}), (50, set())])
+def test_a_wide_output_is_logits_only_if_it_scores_an_embeddings_rows(rows, expected):
+    model = nn.Sequential(nn.Embedding(rows, 8), nn.Linear(8, 4096))
+    assert vocabularies(qatsync.prepare(model, torch.arange(4))) == expected
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.bfloat16().T, torch.Tensor.numpy])
+def test_batches_that_differ_in_one_value_are_told_apart(form):
+    batches = torch.zeros(10, 100, 100)
+    batches[:, 0, 1] = torch.arange(10)
+    workers = qatsync.prepare(mlp(), features(4))._qatsync.workers
+    tuning, held_out = split([(form(x),) for x in batches], 64, workers, torch.device("cpu"))
+    assert (len(tuning.seeds), len(held_out.seeds)) == (8, 2)
+    assert not set(tuning.seeds) & set(held_out.seeds)
+
+
+def test_the_baseline_is_what_calibrate_gives_on_the_sites_that_prepare_placed():
+    layers = (nn.Conv2d(3, 32, 3), nn.Hardswish(), nn.Conv2d(32, 32, 3), nn.Hardswish())
+    plain, batch = nn.Sequential(*layers, nn.Conv2d(32, 8, 1)).eval(), smooth_images(32)
+    _, result = tuned(plain, [batch], float_if_faster=True)
+    expected = error(calibrated(plain, [batch]), plain, batch)
+    assert result.calibrated_error == pytest.approx(expected, rel=1e-4)
 
 
 def test_pruned_weights_stay_zero():

@@ -5,6 +5,7 @@ batches or on which worker has which, and workers that share a batch, as under t
 treat it alike.
 """
 
+import ctypes
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,10 +18,10 @@ from torch import Tensor
 from qatsync import _trees as trees
 from qatsync._examples import as_call, copied
 from qatsync.algorithms.trials import Call
+from qatsync.distributed import shards
 from qatsync.distributed.workers import Workers
 
 _HOLD_OUT_ONE_IN = 5
-_VALUES_IN_A_DIGEST = 2048
 
 
 class Batch(NamedTuple):
@@ -84,14 +85,21 @@ def _taken(examples: Iterable[Any], limit: int) -> list[Batch]:
 
 
 def _digest(call: Call) -> int:
-    parts: list[Any] = []
+    """Of all values, since batches that are sparse or mostly padding differ in only a few."""
+    digest = hashlib.sha256()
     for _, leaf in trees.leaves(call):
-        parts += [leaf] if type(leaf) in trees.ATOMS else map(_some, trees.tensors_within(leaf))
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+        if type(leaf) in trees.ATOMS:
+            digest.update(repr(leaf).encode())
+        elif trees.is_numeric_array(leaf):
+            digest.update(leaf.tobytes())
+        for x in trees.tensors_within(leaf):
+            digest.update(_content(x))
+    return int.from_bytes(digest.digest()[:7])
 
 
-def _some(x: Tensor) -> list[Any]:
+def _content(x: Tensor) -> bytes:
     if x.is_nested or x.layout != torch.strided:
         x = (x.coalesce() if x.is_sparse else x).values()
-    step = x.numel() // _VALUES_IN_A_DIGEST | 1  # odd, so that it does not stay in one column
-    return [tuple(x.shape), x.flatten()[::step].tolist()]
+    flat = shards.local(x).detach().flatten().to("cpu", copy=True)
+    content = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())  # NumPy is optional
+    return repr(tuple(x.shape)).encode() + content.raw

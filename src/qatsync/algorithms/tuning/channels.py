@@ -22,16 +22,18 @@ class Channels(NamedTuple):
     """Of one layer's input."""
 
     groups: int
-    ends: Tensor  # each channel's (-min, max)
+    ends: Tensor  # each channel's (-min, max), from 0 on
+    ends_of_half: Tensor  # the same on half of the batches, so that the others can test a choice
     sums: Tensor  # each channel's count, sum, and sum of squares
 
     def merged(self, other: "Channels | None") -> "Channels":
         if other is None:
             return self
-        return Channels(self.groups, torch.maximum(self.ends, other.ends), self.sums + other.sums)
+        ends, half = self.ends.maximum(other.ends), self.ends_of_half.maximum(other.ends_of_half)
+        return Channels(self.groups, ends, half, self.sums + other.sums)
 
     def cpu(self) -> "Channels":
-        return Channels(self.groups, self.ends.cpu(), self.sums.cpu())
+        return Channels(self.groups, self.ends.cpu(), self.ends_of_half.cpu(), self.sums.cpu())
 
     @property
     def mean(self) -> Tensor:
@@ -45,8 +47,8 @@ class Channels(NamedTuple):
 class Survey(Calibration):
     """Calibrates, and on the way looks at each layer's channels and at its bias."""
 
-    def __init__(self, layers: Mapping[str, Layer]) -> None:
-        self._layers = layers
+    def __init__(self, runs: Runs, layers: Mapping[str, Layer]) -> None:
+        self._runs, self._layers, self._half = runs, layers, set(runs.tuning.seeds[::2])
         self._channels: dict[str, Channels] = {}
         self._wrong_biases: set[str] = set()
 
@@ -56,30 +58,30 @@ class Survey(Calibration):
             if layer.name not in self._channels and not _adds_its_bias(context, call, layer):
                 self._wrong_biases.add(layer.name)
             if groups := matrices.groups_of(call):
-                seen = _measured(call.input, matrices.channel_axis(call), groups)
+                in_half = self._runs.seed in self._half
+                seen = _measured(call.input, matrices.channel_axis(call), groups, in_half)
                 self._channels[layer.name] = seen.merged(self._channels.get(layer.name))
         return super().layer(context, call, norm)
 
-    def results(self, runs: Runs) -> tuple[dict[str, Channels], set[str]]:
+    def results(self) -> tuple[dict[str, Channels], set[str]]:
         """The channels of the layers that ran, and the layers whose bias was guessed wrongly."""
         own = {name: each.cpu() for name, each in self._channels.items()}
         channels: dict[str, Channels] = {}
         wrong: set[str] = set()
-        for theirs, biases in runs.gather((own, self._wrong_biases)):
+        for theirs, biases in self._runs.gather((own, self._wrong_biases)):
             channels |= {name: each.merged(channels.get(name)) for name, each in theirs.items()}
             wrong |= biases
         return channels, wrong
 
 
-def _measured(x: Tensor, axis: int, groups: int) -> Channels:
+def _measured(x: Tensor, axis: int, groups: int, in_half: bool) -> Channels:
     x = widened(x)[None].nan_to_num(0, 0, 0)
     others = matrices.other_axes(x, axis)
-    ends = torch.stack([-x.amin(others), x.amax(others)])
+    ends = doubled(torch.stack([-x.amin(others), x.amax(others)])).clamp(min=0)
     total = x.sum(others)
     count = torch.full_like(total, x.numel() // len(total))
-    return Channels(
-        groups, doubled(ends), doubled(torch.stack([count, total, x.square_().sum(others)]))
-    )
+    sums = doubled(torch.stack([count, total, x.square_().sum(others)]))
+    return Channels(groups, ends, ends * in_half, sums)
 
 
 def _adds_its_bias(context: Context, call: LayerCall, layer: Layer) -> bool:

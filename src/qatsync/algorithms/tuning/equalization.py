@@ -87,7 +87,8 @@ def _has_even_steps(layer: Layer) -> bool:
 
 
 def _can_fold(group: Sequence[Layer]) -> bool:
-    return all(layer.slot is not None and layer.slot.is_whole for layer in group)
+    slots = (layer.slot for layer in group)
+    return all(slot is not None and slot.is_whole and not slot.is_tied for slot in slots)
 
 
 def _can_multiply(runs: Runs, group: Sequence[Layer]) -> bool:

@@ -69,7 +69,7 @@ def choose(
     dtype: torch.dtype,
 ) -> Choice:
     """``fmt`` is that of the readers' input. All tensors are on the CPU, and in float64."""
-    ends, variance = channels.ends.clamp(min=0), channels.variance
+    ends, variance = channels.ends, channels.variance
     if fmt is not None and fmt.dynamic_dims:
         reach = _TOKEN_REACH * variance.sqrt()
         ends = ends.minimum(
@@ -89,7 +89,9 @@ def choose(
         return on_inputs * passed_on + sum(each.noise(factors, variance) for each in readers)
 
     limit = 5 if dtype == torch.float16 else 12
-    sizes = _sizes(ends.amax(0), variance.sqrt(), columns.sqrt(), maker)
+    # Factors that fit all the extremes would leave a range that other data overshoots.
+    largest = ends.minimum(channels.ends_of_half).amax(0)
+    sizes = _sizes(largest, variance.sqrt(), columns.sqrt(), maker)
     candidates = [torch.ones_like(variance), *(_as_factors(each, limit) for each in sizes)]
     noises = [noise(each) for each in candidates]
     best = min(range(len(noises)), key=noises.__getitem__)

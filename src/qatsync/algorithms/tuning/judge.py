@@ -18,20 +18,27 @@ class Judge:
     def __init__(self, runs: Runs, held_out: Part) -> None:
         self._runs, self._held_out = runs, held_out
         self._exact: dict[int, tuple[View, Outputs]] = {}
+        self._run_float_model()
+        if not any(runs.gather(any(outputs for _, outputs in self._exact.values()))):
+            runs.watch_last_layers()
+            self._run_float_model()
+        values = (x for _, outputs in self._exact.values() for x in outputs.values())
+        if not any(runs.gather(any(bool(x.nan_to_num(0, 0, 0).any()) for x in values))):
+            raise ValueError("the model returned no finite, non-zero float to measure an error on")
+
+    def _run_float_model(self) -> None:
+        runs = self._runs
 
         def keep(batch: Batch, outputs: Outputs) -> None:
             view = View(outputs, runs.vocabularies)
             self._exact[batch.seed] = view, {k: v.clone() for k, v in view(outputs).items()}
 
         try:
-            runs.over(held_out, Onlooker(), "running the float model", keep)
+            runs.over(self._held_out, Onlooker(), "running the float model", keep)
         except (TypeError, RuntimeError, AttributeError) as error:
             if isinstance(error, torch.OutOfMemoryError) or runs.workers.together:
                 raise
             raise does_not_fit(runs.model, error) from error
-        values = (x for _, outputs in self._exact.values() for x in outputs.values())
-        if not any(runs.gather(any(bool(x.nan_to_num(0, 0, 0).any()) for x in values))):
-            raise ValueError("the model returned no finite, non-zero float to measure an error on")
 
     @torch.no_grad()
     def error(self) -> float:

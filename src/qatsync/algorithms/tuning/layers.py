@@ -1,7 +1,7 @@
 """The quantized layers of a plan, and which of the model's tensors may be changed for each."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from qatsync.capture.graph import Key, module_of
 from qatsync.distributed import shards
 from qatsync.ops import adapters
 from qatsync.ops import layers as ops
+from qatsync.ops.embedding import Embedding
 from qatsync.ops.experts import Experts
 from qatsync.ops.sites import WeightSite
 from qatsync.ops.weight_sources import Stored, attribute
@@ -26,6 +27,7 @@ class Slot:
     key: str
     view: tuple[tuple[int, ...], tuple[int, ...], int] | None = None  # shape, strides and offset
     is_whole: bool = True  # False if forward adds something to it, as an adapter
+    is_tied: bool = False  # to an embedding, which reads it unrounded
 
     def within(self, parameter: Tensor) -> Tensor:
         if self.view is None:
@@ -60,7 +62,7 @@ class Layer:
     site: WeightSite
     keys: tuple[Key, ...]
     op: ops.Layer
-    slot: Slot | None  # None if the weight is computed, or is shared, as with an embedding
+    slot: Slot | None  # None if the weight is computed, or is shared with another layer
     bias: Bias | None
 
     @property
@@ -89,7 +91,7 @@ def layers_of(root: Root) -> dict[str, Layer]:
             continue
         slot = _slot(root, site)
         if slot and not _is_its_own(root, slot, owners, readers):
-            slot = None
+            slot = _as_tied(root, slot)
         found[site.name] = Layer(site, tuple(keys), layer, slot, _bias(root, site, keys))
     used = Counter(layer.bias for layer in found.values())
     return {
@@ -120,6 +122,19 @@ def _readers(plan: Plan) -> Counter[str]:
 def _is_its_own(root: Root, slot: Slot, owners: Counter[int], readers: Counter[str]) -> bool:
     parameter = attribute(root, slot.key)
     return owners[id(parameter)] == 1 and readers[slot.key] <= parameter.numel()
+
+
+def _as_tied(root: Root, slot: Slot) -> Slot | None:
+    """If one layer and embedding tables are all that read the weight."""
+    parameter = attribute(root, slot.key)
+    readers = [
+        node.op
+        for node in root._qatsync.plan.graph.nodes.values()
+        if any(attribute(root, k) is parameter for each in node.weights for k in each.parameters)
+    ]
+    tables = sum(isinstance(op, Embedding) for op in readers)
+    is_tied = slot.is_whole and tables and len(readers) == tables + 1
+    return replace(slot, is_tied=True) if is_tied else None
 
 
 def _slot(root: Root, site: WeightSite) -> Slot | None:

@@ -15,9 +15,11 @@ from qatsync.distributed import shards
 from qatsync.formats.recipe import Recipe
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
 from qatsync.formats.specs import Weights
+from qatsync.ops.weight_sources import attribute
 from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
 from qatsync.runtime.replanning import names
+from qatsync.runtime.state import Root
 
 USUAL_BUDGET = 0.1
 # Errors of the outputs: that of a model which needs no lift, and that of a site which ruins one.
@@ -50,9 +52,8 @@ class Lifter:
     def __init__(self, runs: Runs, budget: Budget) -> None:
         self._runs, self._budget, root = runs, budget, runs.root
         self._given = make_plan(runs.plan.graph, root._qatsync.given_recipe, runs.plan.target)
-        parameters = [p for _, p in root.named_parameters(remove_duplicate=False)]
-        self._float_bits = 8 * max(parameters, key=lambda p: p.numel()).element_size()
-        self._bits = sum(8 * p.element_size() * p.numel() for p in parameters)
+        self._float_bits = 8 * max(root.parameters(), key=lambda p: p.numel()).element_size()
+        self._other_bits = _bits_outside_sites(root, self._given)
         wrapped = any(isinstance(each, DistributedDataParallel) for each in runs.given.modules())
         self._deltas_are_held = wrapped or shards.has_shards(root)
 
@@ -64,20 +65,22 @@ class Lifter:
         return Cost(compute, self._file_bits(plan) / self._file_bits(given) - 1)
 
     def _file_bits(self, plan: Plan) -> int:
-        saved = (
-            math.prod(site.shape) * (self._float_bits - site.format.number.bits)
-            for site in plan.weights
+        bits = {site.name: site.format.number.bits for site in plan.weights}
+        sizes = (
+            math.prod(site.shape) * bits.get(site.name, self._float_bits)
+            for site in self._given.weights
         )
-        return max(self._bits - sum(saved), 1)
+        return max(self._other_bits + sum(sizes), 1)
 
-    def faster(self, plan: Plan, float_if_faster: bool) -> tuple[Plan, list[str]]:
-        """With the newest placement, and with these modules computing in float, to be faster.
+    def faster(self, plan: Plan, float_if_faster: bool, places: bool) -> tuple[Plan, list[str]]:
+        """With the newest placement if it ``places``, and with these modules computing in float.
 
         The usual budget does not pay for them, but one that the user has set must cover them.
         """
         for wanted in (float_if_faster, False):
             recipe, modules = for_speed(plan, wanted)
-            new = self._for(plan, recipe)
+            placement = (recipe if places else plan.recipe).placement
+            new = self._for(plan, replace(recipe, placement=placement))
             if new is not None and self._budget.allows(self.cost(new), needed=True):
                 if self._budget.compute is None and modules:
                     self._given = new
@@ -134,6 +137,17 @@ class Lifter:
         # DDP and FSDP hold the parameter of learned scales, which so has to keep its length.
         resized = self._deltas_are_held and _deltas(new) != _deltas(plan)
         return new if new.weights and not resized else None
+
+
+def _bits_outside_sites(root: Root, plan: Plan) -> int:
+    """Each parameter counts once. A table that is tied to a quantized head stays in the file."""
+    quantized: set[int] = set()
+    in_float: set[int] = set()
+    for key, node in plan.graph.nodes.items():
+        ids = (id(attribute(root, name)) for source in node.weights for name in source.parameters)
+        (quantized if key in plan.ops and plan.ops[key].weight else in_float).update(ids)
+    gone = quantized - in_float | {id(getattr(root, "qatsync_nudges", None))}
+    return sum(8 * p.element_size() * p.numel() for p in root.parameters() if id(p) not in gone)
 
 
 def _deltas(plan: Plan) -> int:

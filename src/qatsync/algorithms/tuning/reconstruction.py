@@ -5,7 +5,8 @@ points where they would flip. Its bias takes the mean of the error. Errors that 
 layers are left: matching those means too is unstable, and doubles the error of a ResNet.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from qatsync.algorithms.tuning.runs import Runs
 from qatsync.formats import reference
 from qatsync.formats.scaled import StoredScales
 from qatsync.ops.layers import over_factors
+from qatsync.ops.weight_sources import attribute
 from qatsync.runtime.quantizer import factors_in
 from qatsync.runtime.replanning import pin_scales
 from qatsync.runtime.weights import read_weight
@@ -31,11 +33,14 @@ _FIRST_RATIO = 0.5
 def reconstruct(runs: Runs, edits: Edits, layers: Collection[Layer]) -> int:
     """Returns how many the batches have reached."""
     pins: dict[str, Tensor] = {}
+    tied: list[Callable[[], None]] = []  # written last, since all stages read the embedding
     for stage in in_stages(runs, list(layers)):
         hessians = Hessians(runs, stage)
         runs.over(runs.tuning, hessians, "measuring the layers' inputs")
         with torch.autocast(runs.device.type, enabled=False):
-            pins |= _round(runs, edits, list(hessians.results()))
+            pins |= _round(runs, edits, list(hessians.results()), tied)
+    for store in tied:
+        store()
     learned = {layer.name for layer in layers if layer.site.clips} & pins.keys()
     pin_scales(runs.root, pins | {name: pins[name] / _FIRST_RATIO for name in learned})
     for site in runs.plan.weights:
@@ -44,7 +49,9 @@ def reconstruct(runs: Runs, edits: Edits, layers: Collection[Layer]) -> int:
     return len(pins)
 
 
-def _round(runs: Runs, edits: Edits, measured: list[tuple[Layer, Inputs]]) -> dict[str, Tensor]:
+def _round(
+    runs: Runs, edits: Edits, measured: list[tuple[Layer, Inputs]], tied: list[Callable[[], None]]
+) -> dict[str, Tensor]:
     """The workers take a layer each, and then all get the results, bit for bit."""
     workers, scales = runs.workers, {}
     own = workers.index if workers.together else 0
@@ -58,7 +65,12 @@ def _round(runs: Runs, edits: Edits, measured: list[tuple[Layer, Inputs]]) -> di
             ]
         for (layer, inputs), weight, result in zip(turn, weights, results, strict=True):
             rounded, scales[layer.name] = (workers.sum_(each.contiguous()) for each in result)
-            _store(runs, edits, layer, weight, rounded, inputs.mean)
+            _correct_bias(edits, layer, weight - rounded, inputs.mean)
+            store = partial(_store, runs, edits, layer, weight, rounded, scales[layer.name])
+            if layer.slot and layer.slot.is_tied:
+                tied.append(store)
+            elif layer.slot:
+                store()
     return scales
 
 
@@ -88,14 +100,19 @@ def _solved(layer: Layer, weight: Tensor, inputs: Inputs) -> tuple[Tensor, Tenso
     return rounded, scales.reshape(fmt.scales_shape(weight.shape))
 
 
-def _store(
-    runs: Runs, edits: Edits, layer: Layer, weight: Tensor, rounded: Tensor, mean: Tensor
-) -> None:
+def _correct_bias(edits: Edits, layer: Layer, error: Tensor, mean: Tensor) -> None:
     if layer.bias is not None:
-        error = Layout(weight.shape, layer.site.axis, len(mean)).matrices(weight - rounded)
+        error = Layout(error.shape, layer.site.axis, len(mean)).matrices(error)
         layer.bias.shift(edits, (error * mean.to(error.dtype).to(error.device)).sum(2).flatten())
-    if layer.slot is None:
-        return
+
+
+def _store(
+    runs: Runs, edits: Edits, layer: Layer, weight: Tensor, rounded: Tensor, scales: Tensor
+) -> None:
+    assert layer.slot is not None
+    if layer.slot.is_tied:
+        dtype = attribute(runs.root, layer.slot.key).dtype
+        rounded = rounding.least_moved(weight, rounded, layer.site.format, scales, dtype)
     values = rounded if layer.slot.is_whole else rounded - weight
     if (factors := factors_in(runs.root, layer.site)) is not None:
         values = over_factors(values, 1 / factors, layer.site.axis)

@@ -15,6 +15,7 @@ from qatsync.formats.scaled import StoredScales, WeightFormat
 
 _NARROWING, _MOST_NARROWINGS = 0.94, 50
 _WIDTHS = (1.0, 1.12, 0.89)
+_SHARES_KEPT = (0.25, 0.4, 0.55, 0.7, 0.85, 1.0)
 _COLUMNS_AT_A_TIME = 128
 
 
@@ -75,6 +76,22 @@ def reconstructed(
     if by_channel:
         scales = torch.stack(widths).take_along_dim(best.view(1, *scales.shape), 0)[0]
     return layout.weight(rounded), scales
+
+
+def least_moved(
+    weight: Tensor, rounded: Tensor, fmt: WeightFormat, scales: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Values of ``dtype`` that stay close to ``weight``, and yet round to ``rounded``."""
+    stored = StoredScales(pinned=scales.flatten())
+
+    def codes(values: Tensor) -> Tensor:
+        return reference.quantize_weight(values, fmt, stored)[0].reshape(weight.shape)
+
+    wanted, best = codes(rounded), rounded
+    for share in _SHARES_KEPT:
+        nearer = rounded.lerp(weight, share).to(dtype).to(weight.dtype)
+        best = nearer.where(codes(nearer) == wanted, best)
+    return best
 
 
 def with_feedback(

@@ -1,7 +1,8 @@
 """Running the model on all workers' batches, under a quantizer that looks on."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from qatsync.algorithms.samples import cut_short
 from qatsync.algorithms.trials import Call, Only
 from qatsync.algorithms.tuning.batches import Batch, Part, raise_on_all
 from qatsync.algorithms.tuning.progress import Progress
-from qatsync.algorithms.tuning.views import View, vocabularies
+from qatsync.algorithms.tuning.views import View, last_layers, vocabularies
 from qatsync.data_parallel.wrappers import unwrap
 from qatsync.distributed import shards
 from qatsync.planning.plan import Plan
@@ -33,17 +34,22 @@ class Runs:
 
     def __init__(self, model: nn.Module, root: Root, tuning: Part, shown: bool) -> None:
         self.given, self.model, self.root, self.tuning = model, unwrap(model), root, tuning
-        self.vocabularies = vocabularies(self.plan)
+        self.vocabularies = vocabularies(root)
         self.workers, self.device = root._qatsync.workers, root.qatsync_ranges.device
         self.is_first = not self.workers.together or self.workers.index == 0
         self.progress = Progress(shown and self.is_first)
         self.seed = 0  # of the batch that is running
         self._sharded = shards.has_shards(root)
         self._samples: dict[int, Batch] = {}
+        self._watched: dict[str, nn.Module] = {}
 
     @property
     def plan(self) -> Plan:
         return self.root._qatsync.plan
+
+    def watch_last_layers(self) -> None:
+        """From now on their outputs stand for the model's, which may be labels or an object."""
+        self._watched = {name: self.root.get_submodule(name) for name in last_layers(self.plan)}
 
     def over(
         self,
@@ -72,8 +78,9 @@ class Runs:
                 torch.get_device_module(self.device).manual_seed(batch.seed)
         torch.clear_autocast_cache()  # the weights may have changed
         args, kwargs = copied(self.placed(batch.call))
-        with computing_with(self.root, quantizer):
+        with computing_with(self.root, quantizer), _outputs_of(self._watched) as watched:
             output = self.model(*args, **kwargs)
+        output = watched if self._watched else output
         return {
             name: leaf.full_tensor() if shards.is_dtensor(leaf) else leaf  # type: ignore[attr-defined]
             for name, leaf in trees.leaves(output)
@@ -154,6 +161,19 @@ class Runs:
         return Batch(
             trees.map_tensors(lambda x: x if next(stays) else x.to(self.device), call), seed
         )
+
+
+@contextmanager
+def _outputs_of(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, Any]]:
+    outputs: dict[str, Any] = {}
+
+    def keep(name: str, _module: nn.Module, _args: Any, output: Any) -> None:
+        outputs[name] = trees.map_tensors(torch.clone, output)
+
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            stack.enter_context(module.register_forward_hook(partial(keep, name)))
+        yield outputs
 
 
 def exact_sum_device(device: torch.device) -> torch.device:

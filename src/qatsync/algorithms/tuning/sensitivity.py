@@ -90,18 +90,27 @@ class _Probing(Onlooker):
         error = error.nan_to_num(0, 0, 0)
         if self._only is not None:
             return x + error
-        # Errors in other channels are all but independent, so each gives an estimate of its own.
-        shape = [size if each in (0, axis % x.dim()) else 1 for each, size in enumerate(x.shape)]
         self.sites.append(name)
-        self.probes.append(x.new_zeros(shape, requires_grad=True))
+        self.probes.append(probe_for(x, axis))
         return torch.addcmul(x, error.to(x.dtype), self.probes[-1])
+
+
+def probe_for(x: Tensor, axis: int) -> Tensor:
+    """Errors in other channels are all but independent, so each gives an estimate of its own."""
+    shape = [size if each in (0, axis % x.dim()) else 1 for each, size in enumerate(x.shape)]
+    return x.new_zeros(shape, requires_grad=True)
+
+
+def sample_count(runs: Runs) -> int:
+    """How many samples get a backward pass."""
+    return min(_MOST_SAMPLES, len(runs.tuning.seeds) // 3 + 1)
 
 
 def squared_effects(
     runs: Runs, layers: Mapping[str, Layer], edits: Edits, unrounded: Snapshot
 ) -> dict[str, float]:
     """By name. ``unrounded`` has the weights from before reconstruction."""
-    count = min(_MOST_SAMPLES, len(runs.tuning.seeds) // 3 + 1)
+    count = sample_count(runs)
     effects: dict[str, float] = defaultdict(float)
     for number in runs.progress.track(range(count), "finding the sites that hurt"):
         sample, probing = runs.sample(number), _Probing(layers, edits, unrounded, None)

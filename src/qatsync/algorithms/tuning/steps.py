@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from qatsync.algorithms.calibration import Calibration, calibrating
 from qatsync.algorithms.fixed_arithmetic import fixed_layers
 from qatsync.algorithms.tuning import ranges
 from qatsync.algorithms.tuning.channels import Channels, Survey
@@ -30,21 +31,34 @@ class Steps:
         self.done: list[str] = []
 
     def run(self, float_if_faster: bool) -> Tuning:
-        self._leave_in_float(float_if_faster)
-        survey = Survey(self._layers())
-        ranges.calibrate(self.runs, survey, "minmax", "calibrating")
-        self.channels, self.wrong_biases = survey.results(self.runs)
+        survey = Survey(self.runs, self._layers())
+        self._calibrate(survey)
+        self.channels, self.wrong_biases = survey.results()
         baseline, calibrated = self.judge.error(), self.edits.snapshot()
-        for equalizes in (True, False):
-            error, equalized = self._improve(equalizes)
+        # Factors and further sites are what can do harm, so a second attempt goes without them.
+        for is_bold in (True, False):
+            has_new_sites = self._make_faster(float_if_faster, places=is_bold)
+            self._leave_fixed_layers()
+            error, equalized = self._improve(equalizes=is_bold)
             if error <= baseline:
                 self._hold_ranges()
                 return self._result(error, baseline)
             calibrated.restore()
-            if not equalized:
+            if not (equalized or has_new_sites):
                 break
+        return self._only_calibrated(baseline)
+
+    def _calibrate(self, observer: Calibration) -> None:
+        with calibrating(self.runs.root, "minmax"):
+            self.runs.over(self.runs.tuning, observer, "calibrating")
+
+    def _only_calibrated(self, baseline: float) -> Tuning:
         self.done = ["Nothing did better than calibration, so the model is only calibrated."]
-        return self._result(baseline, baseline)
+        self.first_plan, self.faster = self.runs.plan, []
+        if self._leave_fixed_layers():
+            self._calibrate(Calibration())
+        error = baseline if self.runs.plan is self.first_plan else self.judge.error()
+        return self._result(error, baseline)
 
     def _layers(self) -> dict[str, Layer]:
         return {
@@ -52,13 +66,18 @@ class Steps:
             for name, layer in layers_of(self.runs.root).items()
         }
 
-    def _leave_in_float(self, float_if_faster: bool) -> None:
-        """Fixed arithmetic, whose harm no error shows, and layers that are slower as integers."""
-        plan, self.faster = self.lifter.faster(self.runs.plan, float_if_faster)
-        self._take(plan)
-        plan = self.first_plan = self.runs.plan
+    def _make_faster(self, float_if_faster: bool, places: bool) -> bool:
+        """Returns whether that has added any site."""
+        plan, self.faster = self.lifter.faster(self.runs.plan, float_if_faster, places)
+        added = self._take(plan)
+        self.first_plan = self.runs.plan
+        return bool(added)
+
+    def _leave_fixed_layers(self) -> list[str]:
+        """No error shows the harm of rounding fixed arithmetic. Returns the sites that are new."""
+        plan = self.runs.plan
         fixed = {module for name in fixed_layers(self.runs.root) for module in plan.causes[name]}
-        self._take(self.lifter.in_float(plan, sorted(fixed)))
+        return self._take(self.lifter.in_float(plan, sorted(fixed)))
 
     def _take(self, plan: Plan) -> list[str]:
         """Returns the sites that need calibrating."""

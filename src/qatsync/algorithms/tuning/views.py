@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatsync.algorithms.output_error import Outputs
+from qatsync.capture.graph import module_of
 from qatsync.formats.reference import widened
 from qatsync.planning.plan import Plan
+from qatsync.runtime.state import Root
 
 _SMALLEST_VOCABULARY, _LIKELY_TOKENS = 4096, 64
 _MOST_VALUES = 2**20  # of one output of one batch
@@ -28,11 +30,27 @@ class View:
         }
 
 
-def vocabularies(plan: Plan) -> set[int]:
-    """An output as wide as one of these layers is taken for a language model's logits."""
-    nodes = (node for key, node in plan.graph.nodes.items() if key in plan.graph.ends)
-    shapes = (node.weight_shape for node in nodes if len(node.weight_shape or ()) == 2)
-    return {size for shape in shapes for size in shape or () if size >= _SMALLEST_VOCABULARY}
+def vocabularies(root: Root) -> set[int]:
+    """The widths of a language model's logits: a last layer scores the rows of an embedding.
+
+    Width alone would also fit a decoder's pixels, or the hidden states of a large model.
+    """
+    graph = root._qatsync.plan.graph
+    tokens = {each.num_embeddings for each in root.modules() if isinstance(each, nn.Embedding)}
+    shapes = (node.weight_shape or () for key, node in graph.nodes.items() if key in graph.ends)
+    widths = {size for shape in shapes if len(shape) == 2 for size in shape}
+    return {size for size in widths & tokens if size >= _SMALLEST_VOCABULARY}
+
+
+def last_layers(plan: Plan) -> list[str]:
+    """The modules of the layers on which no other layer depends."""
+    graph, read = plan.graph, 0
+    layers = {key for key, node in graph.nodes.items() if node.op.is_layer}
+    for ports, upstream in graph.tensors.items():
+        if any(port.key in layers and not port.is_output for port in ports):
+            read |= upstream
+    ends = {module_of(key.path) for key in graph.ends}
+    return [name for bit, name in enumerate(graph.modules) if name in ends and not read >> bit & 1]
 
 
 def _view_of(exact: Tensor, vocabularies: Collection[int]) -> Callable[[Tensor], Tensor]:
