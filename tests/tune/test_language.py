@@ -6,7 +6,6 @@ import torch
 import transformers
 
 import qatsync
-from qatsync.algorithms.tuning import hessians, layers
 from qatsync.algorithms.tuning.views import View
 from tests.language.helpers import EXAMPLE, VOCABULARY, error, logits, tiny
 from tests.tune.helpers import assert_same_state, codes, with_outliers
@@ -27,7 +26,6 @@ def _with_outliers(**settings):
 def _tuned(plain, recipe, target):
     model = qatsync.prepare(copy.deepcopy(plain), EXAMPLE, recipe, target=target)
     before = copy.deepcopy(model)
-    torch.manual_seed(1)
     batches = [{"input_ids": ids} for ids in text(40).split(8)]
     return model, before, qatsync.tune(model, batches, progress=False)
 
@@ -74,15 +72,3 @@ def test_a_language_models_error_is_its_kl_divergence():
     squared = (view({"": other})[""] - view({"": exact})[""]).square().sum().item()
     divergence = qatsync.distillation_loss(other, exact).item()
     assert squared / 10 == pytest.approx(2 * divergence, rel=0.03)
-
-
-def test_a_tied_head_gets_codes_for_its_inputs_in_any_stages(monkeypatch):
-    plain, test = tiny(tie_word_embeddings=True), text(8)
-    model, _, _ = _tuned(plain, "int4-weight-only", "onnxruntime")
-    monkeypatch.setattr(hessians, "_BYTES_ON_A_CPU", 2**16)
-    assert_same_state(codes(_tuned(plain, "int4-weight-only", "onnxruntime")[0]), codes(model))
-    monkeypatch.setattr(layers, "_as_tied", lambda *_: None)
-    nearest, _, _ = _tuned(plain, "int4-weight-only", "onnxruntime")
-    exact = logits(plain, test)
-    assert error(logits(model, test), exact) < 0.9 * error(logits(nearest, test), exact)
-    assert model.lm_head.weight is model.model.embed_tokens.weight

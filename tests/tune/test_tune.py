@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
 import qatsync
-from qatsync.algorithms.tuning import hessians, steps
+from qatsync.algorithms.tuning import hessians, layers, steps
 from qatsync.algorithms.tuning.batches import split
 from qatsync.algorithms.tuning.edits import Edits
 from qatsync.algorithms.tuning.views import vocabularies
@@ -155,11 +155,26 @@ def test_batches_that_differ_in_one_value_are_told_apart(form):
 
 
 def test_the_baseline_is_what_calibrate_gives_on_the_sites_that_prepare_placed():
-    layers = (nn.Conv2d(3, 32, 3), nn.Hardswish(), nn.Conv2d(32, 32, 3), nn.Hardswish())
-    plain, batch = nn.Sequential(*layers, nn.Conv2d(32, 8, 1)).eval(), smooth_images(32)
+    first = (nn.Conv2d(3, 32, 3), nn.Hardswish(), nn.Conv2d(32, 32, 3), nn.Hardswish())
+    plain, batch = nn.Sequential(*first, nn.Conv2d(32, 8, 1)).eval(), smooth_images(32)
     _, result = tuned(plain, [batch], float_if_faster=True)
     expected = error(calibrated(plain, [batch]), plain, batch)
     assert result.calibrated_error == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_tied_head_gets_codes_for_its_inputs_in_any_stages(monkeypatch):
+    plain = nn.Sequential(nn.Embedding(200, 32), nn.Linear(32, 4), nn.Linear(4, 32))
+    plain.append(nn.Linear(32, 200, False)).eval()
+    plain[3].weight = plain[0].weight
+    recipe = qatsync.Recipe(qatsync.Weights(4), None, overrides={"1": None, "2": "w8a8"})
+    batches, test = torch.randint(200, (640,)).split(128), torch.arange(200)
+    model, _ = tuned(plain, batches, recipe, **NO_LIFTS)
+    assert model[3].weight is model[0].weight
+    monkeypatch.setattr(hessians, "_BYTES_ON_A_CPU", 1)
+    assert_same_state(tuned(plain, batches, recipe, **NO_LIFTS)[0].state_dict(), model.state_dict())
+    monkeypatch.setattr(layers, "_as_tied", lambda *_: None)
+    nearest, _ = tuned(plain, batches, recipe, **NO_LIFTS)
+    assert error(model, plain, test) < 0.9 * error(nearest, plain, test)
 
 
 def test_pruned_weights_stay_zero():
