@@ -1,9 +1,22 @@
+import re
+import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
+import grimp
+import pytest
+import torch
+
+import qatsync
+from qatsync.cli import main
+from tests.language.helpers import EXAMPLE, prepared
+
+ROOT = Path(__file__).parent.parent
 SCRIPT = """
 import sys
-for name in "numpy onnx onnx_ir onnxruntime onnxscript PIL timm torchvision tqdm triton".split():
+for name in sys.argv[1:]:
     sys.modules[name] = None
 import torch, qatsync
 
@@ -11,6 +24,9 @@ x = torch.randn(2, 4)
 model = qatsync.prepare(torch.nn.Linear(4, 4), x)
 with qatsync.calibrate(model, "mse"):
     model(x)
+qatsync.tune(model, [x] * 5, progress=False)
+qatsync.report(model, [x])
+assert qatsync.check(model, x).ok
 model(x).sum().backward()
 torch.optim.SGD(model.parameters()).step()
 try:
@@ -22,11 +38,94 @@ print(main(["train", "--nproc", "1"]))
 """
 
 
+def brought_by(extra):
+    """The modules of the packages that an extra lists."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    renamed = {"onnx-ir": "onnx_ir", "pillow": "PIL", "scikit-learn": "sklearn"}
+    for name, inner in (
+        re.match(r"([\w-]+)(?:\[(\w+)\])?", line).groups()
+        for line in extras["optional-dependencies"][extra]
+    ):
+        yield from brought_by(inner) if inner else [renamed.get(name, name)]
+
+
 def test_training_needs_only_torch_and_the_rest_names_its_extra(tmp_path):
+    hidden = {"triton", *brought_by("train"), *brought_by("language"), *brought_by("executorch")}
     done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], capture_output=True, text=True, cwd=tmp_path
+        [sys.executable, "-c", SCRIPT, *hidden], capture_output=True, text=True, cwd=tmp_path
     )
     assert done.returncode == 0, done.stderr
     assert "'export' extra" in done.stdout
     assert "'train' extra" in done.stderr
     assert done.stdout.split()[-1] == "1"
+
+
+@pytest.mark.parametrize(
+    ("extra", "module", "only_if_the_model_does"),
+    [
+        ("export", "exporters.onnx.writer", {"torchvision", "transformers"}),
+        ("executorch", "exporters.executorch.writer", {"transformers"}),
+        ("language", "exporters.gguf.writer", set()),
+        ("language", "exporters.compressed_tensors", set()),
+        ("train", "train.command", {"executorch", "transformers"}),
+    ],
+)
+def test_an_extra_brings_what_its_code_imports(extra, module, only_if_the_model_does, imports):
+    used = imports.find_upstream_modules(f"qatsync.{module}")
+    used = {name.partition(".")[0] for name in used} - sys.stdlib_module_names
+    # Every extra has a package that brings NumPy, and torch brings Triton where that runs.
+    given = {"qatsync", "torch", "triton", "numpy", *brought_by(extra)}
+    assert used - given <= only_if_the_model_does
+
+
+@pytest.fixture(scope="module")
+def imports():
+    return grimp.build_graph("qatsync", include_external_packages=True, cache_dir=None)
+
+
+@pytest.mark.parametrize(
+    ("target", "hidden", "extra"),
+    [
+        *(("onnxruntime", name, "export") for name in ("onnx", "onnx_ir", "onnxscript")),
+        ("tensorrt", "onnxruntime", "export"),
+        ("executorch", "executorch.exir", "executorch"),
+        ("llama.cpp", "gguf", "language"),
+        ("vllm", "safetensors", "language"),
+    ],
+)
+def test_export_names_the_extra_of_a_missing_package(target, hidden, extra, tmp_path, monkeypatch):
+    if extra == "language":
+        model, example = prepared("w4a16", target), EXAMPLE
+    else:
+        example = torch.randn(2, 4)
+        model = qatsync.prepare(torch.nn.Linear(4, 4), example, target=target)
+    monkeypatch.setitem(sys.modules, hidden, None)
+    with pytest.raises(ModuleNotFoundError, match=f"^{hidden} is not installed.* '{extra}' extra"):
+        qatsync.export(model, example, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "extra"),
+    [("a.onnx", "onnxruntime", "export"), ("a.pte", "executorch.exir", "executorch")],
+)
+def test_load_names_the_extra_of_a_missing_package(name, hidden, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, hidden, None)
+    with pytest.raises(ModuleNotFoundError, match=f"^{hidden} is not installed.* '{extra}' extra"):
+        qatsync.load(name)
+
+
+@pytest.mark.parametrize(
+    ("command", "hidden"),
+    [
+        *((name, "torchvision") for name in ("export", "report", "benchmark")),
+        ("export", "onnx"),
+        ("export", "onnxruntime"),
+    ],
+)
+def test_commands_name_the_extra_of_a_missing_package(
+    command, hidden, tmp_path, monkeypatch, capsys
+):
+    checkpoint = shutil.copy(ROOT / "tests/fixtures/trainer-v1.pth", tmp_path)
+    monkeypatch.setitem(sys.modules, hidden, None)
+    assert main([command, checkpoint]) == 1
+    assert re.search(f"{hidden} is not installed.* 'train' extra", capsys.readouterr().err)

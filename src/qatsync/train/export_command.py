@@ -25,7 +25,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"the output's name must end in {suffix}, got {path}")
     for file in (path, path.with_suffix(".json")):
         check_writable(file)
-    require("torchvision", "train")
+    for package in ("torchvision", "onnx", "onnxruntime"):
+        require(package, "train")
     from qatsync.train import classifier, shipping
 
     shipping.export(classifier.restore(saved), path)
