@@ -95,7 +95,8 @@ def calibrate(
 ) -> Iterator[None]:
     """Replace the ranges by those of the forwards that all workers run inside this block.
 
-    Those run in float, in eval mode and without gradients. If the block raises, nothing changes.
+    Use it as ``with qatsync.calibrate(model):``, and call the model on real data inside.
+    The calls run in float, in eval mode and without gradients. If one raises, nothing changes.
     Learned weight scales start again from those with the least squared error. Then a few samples
     of the first batch run again, with a warning if a range ruins the model.
 

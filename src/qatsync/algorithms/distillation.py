@@ -28,7 +28,14 @@ def distillation_loss(
     teacher, which is best a ``copy.deepcopy`` of the model from before ``prepare``, in eval mode.
     A language model's logits are taken a part at a time, and never copied whole to float32.
 
+    It needs two classes or more. For one logit per sample or pixel use binary cross-entropy, and
+    for embeddings or other outputs that are no logits a distance such as ``F.mse_loss``.
+
     Args:
+        student_logits: The prepared model's scores, before any softmax.
+        teacher_logits: The float model's, in the same shape.
+        temperature: Both are divided by it. Above 1, the unlikely classes count for more.
+        dim: The axis of the classes: 1 for (N, C, H, W).
         mask: In the logits' shape without ``dim``. Positions where it is 0 or False do not count.
     """
     _check_logits(student_logits, teacher_logits, dim)

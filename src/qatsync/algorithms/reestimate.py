@@ -19,6 +19,7 @@ from qatsync.training.blocks import block
 def reestimate_batch_norm(model: nn.Module) -> Iterator[None]:
     """Replace batch-norm statistics by their averages over the forwards inside this block.
 
+    Use it as ``with qatsync.reestimate_batch_norm(model):``, and call the model on data inside.
     With few bits, weights flip between codes from step to step, so running statistics describe a
     mix of past models. The forwards run quantized, without gradients or dropout, on all workers.
     Ranges do not move, and what was frozen stays so. If the block raises, nothing changes.

@@ -12,13 +12,21 @@ EVERY_WRAPPER = (TORCH_DP, DDP, QATSYNC_DP)
 
 @dataclass(frozen=True)
 class Finding:
-    """``kind`` is one of the strings in docs/data-parallel.md. The root's ``module`` is ``""``."""
+    """One thing that ``qatsync.check`` noticed.
+
+    Attributes:
+        kind: One of the strings in docs/data-parallel.md, such as ``"sample-leak"``.
+        module: The name of the module that it is in. The root's is ``""``.
+        cause: What happens, in words.
+        fix: What to do about it.
+        breaks: The wrappers under which it gives an error or a wrong result. A note has none.
+    """
 
     kind: str
     module: str
     cause: str
     fix: str
-    breaks: tuple[str, ...] = ()  # the wrappers under which it gives an error or a wrong result
+    breaks: tuple[str, ...] = ()
 
     @property
     def message(self) -> str:
@@ -33,6 +41,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Result:
+    """What ``qatsync.check`` found. Print it, or go through its ``findings``."""
+
     findings: list[Finding]
 
     @property

@@ -59,6 +59,7 @@ def export(
     Args:
         example: A tuple of arguments, a dict of keyword arguments, or else the one argument. Its
             tensors become the file's inputs, and its other values are fixed in the file.
+        path: Where to write, which is also what this returns.
         input_names: One for each tensor in the example. By default, those of ``forward``.
         output_names: One for each tensor in the output. By default, its keys or ``output``.
         dynamic_axes: The axes that may vary, by input name: ``{"x": [0]}`` or
@@ -127,7 +128,10 @@ def load(
 ) -> "Exported | Program":
     """An ONNX or .pte file on its runtime, called as the model was: tensors in, tensors out.
 
+    The result's ``session`` is ONNX Runtime's own, and its ``method`` ExecuTorch's.
+
     Args:
+        path: A file that ``export`` wrote.
         providers: ONNX Runtime's execution providers. By default, the CPU.
     """
     if _is_pte(Path(path)):

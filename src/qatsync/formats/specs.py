@@ -27,6 +27,10 @@ class Weights:
     optimizer trains, and the largest weights are.
 
     Args:
+        bits: From 2 to 8.
+        per: What shares a scale: ``"tensor"``, ``"channel"`` or ``"group"``.
+        group_size: A power of two from 16. It counts only with ``per="group"``.
+        learned: The optimizer trains the scales, except those of recurrent layers.
         format: ``"int"`` or ``"fp8_e4m3"``; for the target ``"vllm"`` also ``"nvfp4"``, in groups
             of 16, or ``"mxfp4"``, in groups of 32.
     """
@@ -52,6 +56,7 @@ class Activations:
     """Quantized activations. By default each site has one range, which follows what it sees.
 
     Args:
+        bits: 4, 8 or 16.
         dynamic: Take a range from each token (each sample, for a convolution) as it comes.
         learned: The optimizer trains the width of each range.
         format: ``"int"`` or ``"fp8_e4m3"``.

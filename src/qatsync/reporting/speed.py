@@ -28,7 +28,8 @@ _RUNTIMES = {
 
 @dataclass(frozen=True)
 class LayerSpeed:
-    """
+    """One layer's times in the two files.
+
     Attributes:
         name: As ``summary`` has it. For the rest of a file, the name of the kernel.
         kernel: What ran it in the quantized file.
@@ -44,8 +45,13 @@ class LayerSpeed:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """
+    """What ``qatsync.benchmark`` measured. Print it.
+
     Attributes:
+        float_ms: The median time of one call of the float file.
+        quantized_ms: The same for the quantized file.
+        float_bytes: The size of the float file.
+        quantized_bytes: The size of the quantized file.
         rows: One for each layer, in the order in which they run.
         rest: One for each other kind of kernel, such as activations and conversions.
     """
@@ -61,6 +67,7 @@ class Benchmark:
 
     @property
     def speed_up(self) -> float:
+        """The float file's time over the quantized one's."""
         return self.float_ms / self.quantized_ms
 
     def table(self, rows: int = PRINTED_ROWS) -> str:
@@ -106,6 +113,7 @@ def benchmark(
 
     Args:
         example: As for ``export``. It is the input that is timed, so give it the real size.
+        threads: How many the runtime may use.
         seconds: About how long to keep timing.
         options: For ``export``, such as ``dynamic_axes``.
     """

@@ -20,12 +20,14 @@ from qatsync.runtime.state import Root, roots
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """
+    """A weight as codes and scales, as ``qatsync.quantized_weights`` yields it.
+
     Attributes:
         name: The weight's state-dict key.
         codes: In the weight's shape, and in ``format.number.dtype``.
         scales: With the weight's rank. They broadcast against the codes, except that with groups
             each stands for ``format.group_size`` consecutive codes of the input axis.
+        format: Its number format and what shares a scale. ``format.label`` says so in words.
         dtype: That of the float weight.
         input_factors: What forward multiplies each input feature by, if ``tune`` gave it any. The
             codes are then those of the weight divided by them.

@@ -18,6 +18,10 @@ def freeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) ->
 
     This survives ``train()`` and a state-dict round trip. A frozen batch norm stays in eval mode
     and is folded into its layer; its weight and bias still train.
+
+    Args:
+        ranges: Whether to freeze the ranges.
+        batch_norm: Whether to freeze batch norm, which also makes a step faster.
     """
     for root in roots(model):
         state = root._qatsync
@@ -25,7 +29,12 @@ def freeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) ->
 
 
 def unfreeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) -> None:
-    """Let ranges and batch-norm statistics move again. ``False`` leaves that part as it is."""
+    """Let ranges and batch-norm statistics move again. ``False`` leaves that part as it is.
+
+    Args:
+        ranges: Whether to let the ranges move.
+        batch_norm: Whether to make batch norm live.
+    """
     for root in roots(model):
         state = root._qatsync
         set_frozen(
@@ -35,7 +44,10 @@ def unfreeze(model: nn.Module, *, ranges: bool = True, batch_norm: bool = True) 
 
 @block
 def disabled(model: nn.Module) -> Iterator[None]:
-    """Run the float model. Nothing is observed, and batch norm stays synced or frozen."""
+    """Inside ``with qatsync.disabled(model):``, the model runs in float.
+
+    Nothing is observed, and batch norm stays synced or frozen.
+    """
     with ExitStack() as stack:
         for root in roots(model):
             stack.enter_context(computing_with(root, None))
@@ -44,7 +56,7 @@ def disabled(model: nn.Module) -> Iterator[None]:
 
 @block
 def cached(model: nn.Module) -> Iterator[None]:
-    """Round each weight once for all forwards in the block, and keep that copy until it ends.
+    """Inside ``with qatsync.cached(model):``, each weight is rounded once and that copy is kept.
 
     A weight is rounded again after a backward, an optimizer's step or any other write that torch
     keeps track of, but not after one through ``.data``. A model's ``generate`` does this by itself.

@@ -31,6 +31,10 @@ def refresh(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()
     If this raises, the model is as it was.
 
     All workers must call it. Make optimizers and wrappers afterwards, as after ``prepare``.
+
+    Args:
+        example: As for ``prepare``.
+        more_examples: Inputs that take other branches of the model.
     """
     root, *others = roots(model)
     if others:

@@ -15,6 +15,7 @@ class Tuning:
         error: That of the outputs on the held-out batches, as a share of the float model's.
         calibrated_error: The same after ``calibrate`` alone.
         steps: A sentence for each thing that was done.
+        lifted: The overrides that gave layers more bits, by module name. ``None`` is float.
     """
 
     recipe: Recipe
