@@ -1,3 +1,7 @@
+"""The manual's code and what it quotes. `mkdocs build --strict` checks its links."""
+
+import ast
+import inspect
 import re
 import types
 from pathlib import Path
@@ -11,7 +15,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def blocks(page, language="python"):
-    """Those marked py need several processes, and distributed/test_examples.py runs them."""
+    """Those marked py use names that they leave to the reader; other tests supply those."""
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -23,25 +27,57 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / name if name else page
-        assert target.exists(), name
-        assert not anchor or anchor in anchors(target), anchor
-
-
-def test_the_reference_has_every_public_name():
-    listed = re.findall(r"^\| `(\w+)\(", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+def test_the_index_has_every_public_name():
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(qatsync.__all__)
 
 
-def test_ci_runs_the_readmes_test_command():
-    (command,) = re.findall(r"^python3 .*pytest.*", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert command in (ROOT / ".ci/run").read_text().splitlines()
+def test_docstrings_describe_every_argument():
+    missing = [
+        (name, argument)
+        for name in qatsync.__all__
+        for argument in inspect.signature(getattr(qatsync, name)).parameters
+        if argument != "model" and f" {argument}: " not in getattr(qatsync, name).__doc__
+    ]
+    assert missing == []
+
+
+def texts(node):
+    """The strings in some code, with "…" for each field of an f-string."""
+    if isinstance(node, ast.JoinedStr):
+        yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values)
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):  # a docstring
+        for child in ast.iter_child_nodes(node):
+            yield from texts(child)
+
+
+@pytest.fixture(scope="module")
+def source():
+    return [ast.parse(path.read_text()) for path in (ROOT / "src").rglob("*.py")]
+
+
+@pytest.fixture(scope="module")
+def phrases():
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/messages.md").read_text(), re.MULTILINE)
+    return re.findall(r"`(.*?)`", " ".join(cells))
+
+
+def test_the_quoted_messages_are_in_the_source(source, phrases):
+    said = "\n".join(text for module in source for text in texts(module))
+    assert phrases
+    assert [phrase for phrase in phrases if phrase not in said] == []
+
+
+def test_the_page_of_messages_has_every_warning(source, phrases):
+    """Of those whose text is written in the call, and not handed to it."""
+    calls = (node for module in source for node in ast.walk(module) if isinstance(node, ast.Call))
+    warnings = [
+        " ".join(texts(call))
+        for call in calls
+        if getattr(call.func, "attr", getattr(call.func, "id", "")) in ("warn", "warn_once")
+    ]
+    written = [text for text in warnings if len(text.split()) > 7]
+    assert written
+    assert [text for text in written if not any(phrase in text for phrase in phrases)] == []

@@ -131,7 +131,9 @@ def chart(results, path):
         axis.set(title=model, xticks=[], xmargin=0.3)
         axis.spines[["top", "right", "bottom"]].set_visible(False)
     axes[0].invert_yaxis()
-    figure.supxlabel("Milliseconds for a step in each tool's best mode, with batch norm frozen")
+    figure.supxlabel(
+        "Milliseconds for a step, in the best mode measured. Only float has live batch norm."
+    )
     figure.savefig(path, metadata={"Date": None})
 
 

@@ -94,7 +94,8 @@ def page_of_the_manual(rank, connect, page, port, folder):
     names |= {"example": x, "some_real_data": x, "loader": loader, "some_batches": loader}
     names["some_inputs"] = [x] * 4
     names["loss_fn"] = nn.functional.cross_entropy
-    code = "".join(blocks(page, "py"))
+    # The README's other blocks are for one process, and test_readme.py runs them.
+    code = blocks(page, "py")[-1] if page.name == "README.md" else "".join(blocks(page, "py"))
     if "init_process_group" not in code:
         connect()
     exec(compile(code, page.name, "exec"), names)
