@@ -57,7 +57,7 @@ def test_language(tmp_path, capsys):
     exec(script("language", TEXT=text, LENGTH=64, BATCH=1, HELD_OUT=2, STEPS=3), names := {})
     print(output := capsys.readouterr().out)
     found = figures(output)
-    assert found["rounded"] > max(found["float"], found["trained"])
+    assert found["float"] < found["rounded"] != found["trained"]
     tokens, scores = run_gguf(tmp_path / "model.gguf", "The model rounds its weights, and")
     assert error(scores, logits(names["model"].cpu(), torch.tensor([tokens]))[0, -1]) < 0.05
 

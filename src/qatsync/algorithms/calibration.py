@@ -96,7 +96,7 @@ def calibrate(
     """Replace the ranges by those of the forwards that all workers run inside this block.
 
     Use it as ``with qatsync.calibrate(model):``, and call the model on real data inside.
-    The calls run in float, in eval mode and without gradients. If one raises, nothing changes.
+    It runs in float, in eval mode and without gradients. If the block raises, nothing changes.
     Learned weight scales start again from those with the least squared error. Then a few samples
     of the first batch run again, with a warning if a range ruins the model.
 
