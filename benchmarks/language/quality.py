@@ -1,19 +1,23 @@
 """A language model's shipped file, after tune and distillation from the unchanged float model.
 
-    python -m benchmarks.language.quality wikitext-2 --other sst2/dev.tsv --case q4_0 w4a16 torchao
+    pip install llmcompressor torchao
+    python -m benchmarks.language.quality wikitext-2 --other sst2/dev.tsv --jobs 16 --threads 1
 
-It trains on WikiText-2 valid. As in llama-perplexity, the second halves of the first chunks of 512
-tokens are scored. GGUF files run in llama.cpp, which must be on PATH, and folders in transformers.
-`--peer` scores folders that other tools have written, such as llm-compressor's GPTQ or AutoRound.
+A case is TOOL/FORMAT, and by default all run. Each tool gets the same windows of WikiText-2 valid.
+As in llama-perplexity, the second halves of the first chunks of 512 tokens are scored. Our folders
+run in transformers, and GGUF files in llama.cpp, or in transformers if that is not on PATH.
 """
 
 import argparse
 import copy
 import math
 import re
+import shutil
 import subprocess
+import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -22,15 +26,32 @@ from torch.nn import functional as F
 
 import qatsync
 from benchmarks.accuracy.common import DEVICE, say, train
+from benchmarks.language import peers
 
 LENGTH = 512
-CASES = {
+FORMATS = {
     "q4_0": ("w4a16", "llama.cpp"),
     "q8_0": ("w8a8", "llama.cpp"),
     **{name: (name, "vllm") for name in ("w4a16", "w8a8", "fp8", "nvfp4", "mxfp4")},
     "w3a16": (qatsync.Recipe(qatsync.Weights(3, "group", 64), None), "vllm"),
 }
-TORCHAO = {"torchao": 4, "torchao-w3": 3}
+# qatsync's own tools are "rounded", "tuned" and "trained", which is tuned and then distilled.
+TOOLS = {
+    "float": ["float32"],
+    **dict.fromkeys(["rounded", "tuned", "trained"], FORMATS),
+    **dict.fromkeys(["rtn", "gptq"], peers.SCHEMES),
+    "autoround": peers.BITS,  # llm-compressor 0.15 cannot run it on FP4 weights alone
+    "torchao": peers.BITS,
+    "stock": ["q4_0"],
+}
+_LOW = ("w4a16", "w3a16", "nvfp4", "mxfp4")
+# The longest come first, so that they start at once.
+CASES = [
+    *(f"trained/{name}" for name in ("q4_0", *_LOW)),
+    *(f"{tool}/{name}" for tool in ("torchao", "autoround") for name in peers.BITS),
+    *(f"gptq/{name}" for name in _LOW),
+    *("tuned/w8a8", "tuned/fp8", "stock/q4_0", "float/float32"),
+]
 
 
 def run_llama_cpp(*command):
@@ -39,17 +60,25 @@ def run_llama_cpp(*command):
     return done.stdout + done.stderr
 
 
+def text_of(path):
+    """Of a table, the first column."""
+    text = path.read_text()
+    if path.suffix != ".tsv":
+        return text
+    return "\n".join(line.partition("\t")[0] for line in text.splitlines()[1:])
+
+
 class Bench:
     def __init__(self, args, folder):
         self.args, self.folder = args, folder
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         self.teacher = self.load(args.model, dtype="float32")
-        self.files, self.tests = {}, {}
+        self.files, self.tests, self.taught = {}, {}, {}
         for name, path in {"wikitext": args.data / "test.txt", "other": args.other}.items():
             if path is not None:
                 # Cut short, since llama.cpp tokenizes the whole file.
                 self.files[name] = folder / f"{name}.txt"
-                self.files[name].write_text(path.read_text()[: (args.chunks + 2) * LENGTH * 6])
+                self.files[name].write_text(text_of(path)[: (args.chunks + 2) * LENGTH * 6])
                 tokens = self.tokens(self.files[name])
                 self.tests[name] = tokens.unfold(0, LENGTH, LENGTH)[: args.chunks]
         self.example = {"input_ids": self.tests["wikitext"][:1, :16]}
@@ -74,8 +103,7 @@ class Bench:
                 taught = self.teacher(input_ids=ids, use_cache=False).logits
             return qatsync.distillation_loss(model(input_ids=ids, use_cache=False).logits, taught)
 
-        if self.args.steps:
-            train(model, loss_of, self.batches(self.args.steps, 1), self.args.lr)
+        train(model, loss_of, self.batches(self.args.steps, 1), self.args.lr)
 
     @torch.no_grad()
     def scores(self, model):
@@ -84,18 +112,22 @@ class Bench:
 
         found = {}
         for name, chunks in self.tests.items():
+            if name not in self.taught:
+                self.taught[name] = [logits(self.teacher, ids) for ids in chunks]
             loss = divergence = 0.0
-            for ids in chunks:
-                own = logits(model, ids)
+            for ids, taught in zip(chunks, self.taught[name], strict=True):
+                own = taught if model is self.teacher else logits(model, ids)
                 loss += F.cross_entropy(own, ids[LENGTH // 2 + 1 :]).item() / len(chunks)
-                if self.args.kl and model is not self.teacher:
-                    taught = logits(self.teacher, ids)
-                    divergence += qatsync.distillation_loss(own, taught).item() / len(chunks)
-            found |= {name: math.exp(loss)} | ({f"{name}_kl": divergence} if divergence else {})
+                divergence += qatsync.distillation_loss(own, taught).item() / len(chunks)
+            found |= {name: math.exp(loss), f"{name}_kl": divergence}
         return found
 
     def gguf_scores(self, path):
         found = {"mb": path.stat().st_size / 1e6}
+        if not shutil.which("llama-perplexity"):
+            model = self.load(path.parent, gguf_file=path.name, dtype="float32")
+            return found | {"runtime": "transformers"} | self.scores(model)
+        found["runtime"] = "llama.cpp"
         for name, text in self.files.items():
             source = "-m", path, "-f", text, "--no-escape"
             sizes = "-c", LENGTH, "-b", LENGTH, "--chunks", len(self.tests[name])
@@ -109,46 +141,82 @@ class Bench:
 
     def folder_scores(self, path):
         size = sum(file.stat().st_size for file in path.glob("*.safetensors"))
-        return {"mb": size / 1e6} | self.scores(self.load(path))
+        return {"mb": size / 1e6, "runtime": "transformers"} | self.scores(self.load(path))
 
-    def ours(self, case):
-        (recipe, target), start = CASES[case], time.perf_counter()
-        model = qatsync.prepare(copy.deepcopy(self.teacher), self.example, recipe, target=target)
-        if self.args.tune_batches:
+    def run(self, tool, name):
+        """What the case gives, with the seconds that it took to make the model."""
+        if tool == "float":
+            return self.scores(self.teacher)
+        if tool == "stock":
+            return self.stock()
+        model, start = copy.deepcopy(self.teacher), time.perf_counter()
+        if tool in peers.POST_TRAINING:
+            batches = self.batches(self.args.tune_batches, 0)
+            peers.quantize(model, self.tokenizer, tool, name, batches, self.args.iterations)
+        elif tool == "torchao":
+            self.distil(peers.with_torchao(model, name))
+        else:
+            self.ours(model, tool, name)
+        found = {"seconds": time.perf_counter() - start}
+        if tool == "torchao" or tool in peers.POST_TRAINING:
+            return (
+                found
+                | {"runtime": "its own rounding"}
+                | self.scores(model.to(DEVICE).float().eval())
+            )
+        is_gguf = FORMATS[name][1] == "llama.cpp"
+        path = self.folder / f"{tool}-{name}{'.gguf' * is_gguf}"
+        qatsync.export(model, self.example, path, tokenizer=self.tokenizer)
+        return found | (self.gguf_scores if is_gguf else self.folder_scores)(path)
+
+    def ours(self, model, tool, name):
+        recipe, target = FORMATS[name]
+        qatsync.prepare(model, self.example, recipe, target=target)
+        if tool != "rounded":
             batches = self.batches(self.args.tune_batches, 0)
             examples = [{"input_ids": ids, "use_cache": False} for ids in batches]
             # Without a budget no layer gets more bits, as with the peers.
             qatsync.tune(model, examples, size_budget=0, compute_budget=0, progress=False)
-        self.distil(model)
-        seconds = time.perf_counter() - start
-        say(case=case, runtime="prepared", seconds=seconds, **self.scores(model))
-        path = self.folder / (f"{case}.gguf" if target == "llama.cpp" else case)
-        qatsync.export(model, self.example, path, tokenizer=self.tokenizer)
-        if target == "llama.cpp":
-            say(case=case, runtime="llama.cpp", **self.gguf_scores(path))
-        else:
-            say(case=case, runtime="transformers", **self.folder_scores(path))
+        if tool == "trained":
+            self.distil(model)
 
     def stock(self):
         """llama.cpp's own rounding of the float model."""
+        if not shutil.which("llama-quantize"):
+            return {"skipped": "llama-quantize is not on PATH"}
         model = copy.deepcopy(self.teacher)
         qatsync.prepare(model, self.example, "w4a16", target="llama.cpp")
         source, path = self.folder / "float.gguf", self.folder / "stock.gguf"
         with qatsync.disabled(model):
             qatsync.export(model, self.example, source, tokenizer=self.tokenizer)
         run_llama_cpp("llama-quantize", source, path, "Q4_0")
-        say(case="stock", runtime="llama.cpp", **self.gguf_scores(path))
+        return self.gguf_scores(path)
 
-    def torchao(self, case):
-        """With the groups and the float head of the target vllm."""
-        from torchao.quantization import quantize_
-        from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
-        model = copy.deepcopy(self.teacher)
-        weights = IntxFakeQuantizeConfig(getattr(torch, f"int{TORCHAO[case]}"), group_size=64)
-        quantize_(model.model, QATConfig(weight_config=weights, step="prepare"))
-        self.distil(model)
-        say(case=case, runtime="prepared", **self.scores(model))
+def case(text):
+    tool, _, name = text.partition("/")
+    if name not in TOOLS.get(tool, ()):
+        raise argparse.ArgumentTypeError(
+            "; ".join(f"{tool} takes {', '.join(names)}" for tool, names in TOOLS.items())
+        )
+    return text
+
+
+def in_processes(cases, jobs):
+    """A small model leaves a GPU mostly idle. A case that fails does not stop the others."""
+
+    def run(name):
+        options = [*sys.argv[1:], "--jobs", "1", "--case", name]
+        command = [sys.executable, "-m", __spec__.name, *options]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            say(case=name, failed=done.stderr[-1000:])
+        else:
+            print(*re.findall(r'^\{"case".*$', done.stdout, re.M), flush=True)
+        return done.returncode
+
+    with ThreadPoolExecutor(jobs) as pool:
+        sys.exit(any(list(pool.map(run, cases))))
 
 
 def main():
@@ -156,26 +224,24 @@ def main():
     parser.add_argument("data", type=Path, help="holds valid.txt and test.txt")
     parser.add_argument("--other", type=Path, help="a text of another kind")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--case", nargs="*", default=["q4_0"], choices=[*CASES, *TORCHAO, "stock"])
-    parser.add_argument("--peer", nargs="*", type=Path, default=[])
-    parser.add_argument("--tune-batches", type=int, default=16, help="0 leaves tune out")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--case", nargs="+", type=case, default=CASES)
+    parser.add_argument("--jobs", type=int, default=1, help="cases at a time")
+    parser.add_argument("--threads", type=int, help="for each case")
+    parser.add_argument("--tune-batches", type=int, default=16, help="for the peers too")
+    parser.add_argument("--iterations", type=int, default=200, help="of AutoRound, for each block")
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--length", type=int, default=LENGTH, help="of the training windows")
     parser.add_argument("--chunks", type=int, default=16)
-    parser.add_argument("--kl", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
+    if args.jobs > 1:
+        in_processes(args.case, args.jobs)
+    torch.set_num_threads(args.threads or torch.get_num_threads())
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args, Path(folder))
-        say(case="float", **bench.scores(bench.teacher))
-        for case in args.case:
-            if case == "stock":
-                bench.stock()
-            else:
-                (bench.torchao if case in TORCHAO else bench.ours)(case)
-        for path in args.peer:
-            say(case=path.name, runtime="transformers", **bench.folder_scores(path))
+        for name in args.case:
+            say(case=name, **bench.run(*name.split("/")))
 
 
 if __name__ == "__main__":
