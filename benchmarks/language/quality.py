@@ -47,10 +47,10 @@ TOOLS = {
 _LOW = ("w4a16", "w3a16", "nvfp4", "mxfp4")
 # The longest come first, so that they start at once.
 CASES = [
-    *(f"trained/{name}" for name in ("q4_0", *_LOW)),
+    *(f"trained/{name}" for name in ("q4_0", *_LOW, "w8a8", "fp8")),
     *(f"{tool}/{name}" for tool in ("torchao", "autoround") for name in peers.BITS),
     *(f"gptq/{name}" for name in _LOW),
-    *("tuned/w8a8", "tuned/fp8", "stock/q4_0", "float/float32"),
+    *("stock/q4_0", "float/float32"),
 ]
 
 
@@ -167,7 +167,10 @@ class Bench:
         is_gguf = FORMATS[name][1] == "llama.cpp"
         path = self.folder / f"{tool}-{name}{'.gguf' * is_gguf}"
         qatsync.export(model, self.example, path, tokenizer=self.tokenizer)
-        return found | (self.gguf_scores if is_gguf else self.folder_scores)(path)
+        if not is_gguf:
+            return found | self.folder_scores(path)
+        in_torch = {f"prepared_{key}": value for key, value in self.scores(model).items()}
+        return found | self.gguf_scores(path) | in_torch
 
     def ours(self, model, tool, name):
         recipe, target = FORMATS[name]
