@@ -32,7 +32,7 @@ class Description(NamedTuple):
 def describe(tokenizer: Any, rows: int) -> Description:
     """Or a ``ValueError``. ``rows`` is how many the model's embedding has."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    spec = (
+    spec: Any = (
         json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
     )
     if spec["model"]["type"] != "BPE":

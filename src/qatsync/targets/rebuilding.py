@@ -65,7 +65,7 @@ def read_by_initializers(skeleton: Any) -> frozenset[str]:
         vars(module).pop("_is_hf_initialized", None)
     for module in names:
         del module.weight
-    read = set()
+    read: set[str] = set()
     while True:
         try:
             with torch.random.fork_rng(devices=[]), torch.device("meta"):
