@@ -27,6 +27,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchvision.utils import make_grid
 
 import qatsync
+from qatsync.exporters.executorch import passes
 from qatsync.exporters.executorch.timing import kernels
 from qatsync.exporters.timing import take_turns
 from tests.yolo import shapes
@@ -81,7 +82,8 @@ def by_executorch(model, image):
     graph = prepare_pt2e(graph, stock.XNNPACKQuantizer().set_global(config))
     graph(image)
     program = torch.export.export(convert_pt2e(graph), (image,))
-    edge = to_edge_transform_and_lower(program, get_transform_passes(), [XnnpackPartitioner()])
+    with passes.only_with_work():  # the same file, sooner
+        edge = to_edge_transform_and_lower(program, get_transform_passes(), [XnnpackPartitioner()])
     return edge.to_executorch().buffer
 
 
