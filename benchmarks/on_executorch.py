@@ -39,7 +39,7 @@ CLASSIFIERS = {
     "efficientnet_b0": "efficientnet_b0.ra_in1k",
     "vit": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
 }
-CALIBRATING, COMPARED = 32, 256
+CALIBRATING, COMPARED, BATCH = 32, 256, 4
 CONFIDENT = 0.05
 
 
@@ -89,7 +89,7 @@ def by_executorch(model, image):
 
 def scores(model, images):
     """A row for each image, or for each box."""
-    output = torch.cat([model(x) for x in images.split(4)])
+    output = torch.cat([model(x) for x in images.split(BATCH)])
     return output if output.dim() == 2 else output[:, 4:].mT.flatten(0, 1)
 
 
@@ -109,7 +109,7 @@ def row(name, options, folder):
     with_model, with_float = [], []
     for target, path in ("executorch", ours), ("onnxruntime", onnx):
         prepared = calibrated(model, recipe, calibrating, target)
-        qatsync.export(prepared, compared[: 1 if path is ours else 2], path)
+        qatsync.export(prepared, compared[: 1 if path is ours else BATCH], path, dynamic_axes={})
         file = scores(qatsync.load(path), compared)
         with_model.append(agreement(file, scores(prepared, compared), is_detector))
         with_float.append(agreement(file, in_float, is_detector))

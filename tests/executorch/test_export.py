@@ -99,6 +99,20 @@ def test_ops_that_xnnpack_or_the_portable_kernels_fail_on(ship, path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_stays_in_the_delegate_unless_a_row_may_be_masked(masked, ship, path):
+    def forward(net, x):
+        mask = x[..., :1] > 0 if masked else None
+        return net.out(F.scaled_dot_product_attention(*net.qkv(x).chunk(3, -1), mask))
+
+    model, x = Net(forward, qkv=nn.Linear(4, 12), out=nn.Linear(4, 4)), torch.randn(2, 2, 5, 4)
+    assert_same_codes(ship(calibrated(model, x), x), model, x, share=0.8)
+    names = {each.name for each in kernels(path, [x])}
+    assert ("any.out" in names) == masked
+    assert "mul.Scalar_out" not in names
+
+
+@pytest.mark.long
 def test_an_op_without_a_kernel_is_named(path):
     model, x = Net(lambda net, x: net.a(x).lgamma(), a=nn.Linear(4, 4)), torch.randn(2, 4)
     with pytest.raises(ValueError, match="no kernel for aten::lgamma"):

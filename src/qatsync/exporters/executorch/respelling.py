@@ -167,6 +167,22 @@ def _softmax(add: Before, node: Node) -> Node | None:
     return y if dim == rank - 1 else add.call(aten.permute.default, y, back)
 
 
+def _safe_softmax(add: Before, node: Node) -> Node | None:
+    """Attention's guard for rows that are all masked takes longer than all of its layers."""
+    scores = operand(node)
+    while scores.target == aten.reshape.default:
+        scores = operand(scores)
+    if scores.target not in (aten.bmm.default, aten.matmul.default) or argument(node, 2):
+        return None  # a mask may have been added
+    plain = add.call(aten._softmax.default, *node.args[:2], False)
+    return _softmax(add, plain) or plain
+
+
+def _times_a_number(add: Before, node: Node) -> Node | None:
+    is_plain = _is_like(operand(node), node) and isinstance(argument(node, 1), float)
+    return add.call(aten.mul.Tensor, *node.args) if is_plain else None
+
+
 def _upsample_nearest(add: Before, node: Node) -> Node | None:
     """By whole factors: each pixel's channels are repeated, and then each row."""
     x = operand(node)
@@ -185,6 +201,7 @@ def _upsample_nearest(add: Before, node: Node) -> Node | None:
 
 
 _SPELLINGS: dict[Any, Callable[[Before, Node], Node | None]] = {
+    aten._safe_softmax.default: _safe_softmax,
     aten._softmax.default: _softmax,
     aten._to_copy.default: _unless_it_changes,
     aten.addmm.default: _addmm,
@@ -198,6 +215,7 @@ _SPELLINGS: dict[Any, Callable[[Before, Node], Node | None]] = {
     aten.expand.default: _unless_it_changes,
     aten.max_pool2d.default: _pool,
     aten.mean.dim: _mean,
+    aten.mul.Scalar: _times_a_number,
     aten.select.int: _select,
     aten.slice.Tensor: _unless_it_changes,
     aten.squeeze.dim: _reshape,

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 
 # XNNPACK has kernels for these, or a later step needs them in one piece.
 _KEPT_WHOLE = (
+    aten._safe_softmax.default,
     aten.hardswish.default,
     aten.linear.default,
     aten.matmul.default,
