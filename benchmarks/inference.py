@@ -1,8 +1,8 @@
 """How fast are a vision model's files, beside float and what ONNX Runtime's own quantizer makes?
 
-    python benchmarks/inference.py MODEL [int8] [tuned] [w4a4] [peer]
+    python benchmarks/inference.py MODEL[,MODEL...] [int8] [tuned] [w4a4] [peer]
 
-MODEL is yolo11n, thin_cnn, grouped_3d, or the name of one of torchvision's.
+MODEL is yolo11n, thin_cnn, grouped_3d, the name of one of torchvision's, or timm/NAME.
 "tuned" has the placement and the float layers that `tune` chooses. "peer" is `quantize_static` on
 the float file, in the same formats. The weights are random. The files take turns on one thread.
 """
@@ -14,6 +14,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import timm
 import torch
 from onnxruntime import quantization
 from torch import nn
@@ -45,6 +46,8 @@ def build(name):
 
         model, size = DetectionModel("yolo11n.yaml", verbose=False), (640, 640)
         model.model[-1].export, model.model[-1].format = True, "onnx"
+    elif name.startswith("timm/"):
+        model, size = timm.create_model(name.removeprefix("timm/")), (224, 224)
     else:
         model, size = AWKWARD.get(name) or (models.get_model(name), (224, 224))
     for norm in model.modules():
@@ -88,26 +91,31 @@ def write(model, image, variant, path):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("model")
+    parser.add_argument("models", type=lambda names: names.split(","))
     parser.add_argument("variants", nargs="+", choices=["int8", "tuned", "w4a4", "peer"])
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    model, image = build(args.model)
+    torch.set_flush_denormal(True)  # random attention is full of them, and they are slow
+    for name in args.models:
+        print(name)
+        compare(*build(name), args.variants)
+
+
+def compare(model, image, variants):
     with tempfile.TemporaryDirectory() as folder:
-        paths = {name: Path(folder, f"{name}.onnx") for name in ("float", *args.variants)}
+        paths = {name: Path(folder, f"{name}.onnx") for name in ("float", *variants)}
         for name, path in paths.items():
             if name == "peer":
                 write_peer(paths["float"], path, image)
             else:
                 write(model, image, name, path)
-        torch.set_flush_denormal(True)  # random attention is full of them, and they are slow
         times, kernels = measure(list(paths.values()), {"x": image}, threads=1, seconds=2)
     for name, time, own in zip(paths, times, kernels, strict=True):
         totals = collections.Counter()
         for kernel in own:
             totals[kernel.name] += kernel.milliseconds
         longest = ", ".join(f"{kind} {ms:.1f}" for kind, ms in totals.most_common(8))
-        print(f"{name}: {time:.2f} ms, speed-up {times[0] / time:.2f} ({longest})")
+        print(f"{name}: {time:.2f} ms, speed-up {times[0] / time:.2f} ({longest})", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python benchmarks/layer_rules.py
 
 Each layer gets an input of its own, and `qatsync.benchmark` times its kernel in both files. The
-conversions around the layers are given for each element, in the time of a float multiply-add.
+time saved and the conversions around the layers are for each element, in float multiply-adds.
 """
 
 import torch
@@ -18,6 +18,8 @@ LAYERS = {
     "pointwise": (nn.Conv2d(64, 128, 1), (28, 28)),
     "thin": (nn.Conv2d(16, 16, 3, 1, 1), (56, 56)),
     "depthwise": (nn.Conv2d(96, 96, 3, 1, 1, groups=96), (56, 56)),
+    "depthwise_16": (nn.Conv2d(16, 16, 3, 1, 1, groups=16), (56, 56)),
+    "depthwise_36": (nn.Conv2d(36, 36, 3, 1, 1, groups=36), (56, 56)),
     "groups_of_4": (nn.Conv2d(128, 128, 3, 1, 1, groups=32), (20, 20)),
     "groups_of_16": (nn.Conv2d(128, 128, 3, 1, 1, groups=8), (20, 20)),
     "grey_stem": (nn.Conv2d(1, 32, 3, 1, 1), (64, 64)),
@@ -48,12 +50,13 @@ def main():
     plan = model._qatsync.plan
     nodes = {module_of(key.path): node for key, node in plan.graph.nodes.items()}
     rows = {row.name.partition(":")[0]: row for row in result.rows}
-    print("| Layer | Float, ms | Integer, ms | Speed-up | The rules say |\n|---|--:|--:|--:|---|")
-    for name in LAYERS:
-        before, after = rows[name].float_ms, rows[name].quantized_ms
-        verdict = "float" if plan.target.time_saved(nodes[name]) < 0 else "integer"
-        print(f"| {name} | {before:.3f} | {after:.3f} | {before / after:.2f} | {verdict} |")
     unit = rows["dense"].float_ms / nodes["dense"].macs
+    print("| Layer | Speed-up | Saved for each output | By the rules |\n|---|--:|--:|--:|")
+    for name in LAYERS:
+        before, after, node = rows[name].float_ms, rows[name].quantized_ms, nodes[name]
+        saved = (before - after) / unit, plan.target.time_saved(node, can_pad=False)
+        measured, ruled = (time / node.outputs for time in saved)
+        print(f"| {name} | {before / after:.2f} | {measured:.0f} | {ruled:.0f} |")
     entering, leaving = (sum(x.numel() for x in each) for each in (inputs, outputs))
     counts = {"QuantizeLinear": entering, "DequantizeLinear": leaving}
     for row in result.rest:

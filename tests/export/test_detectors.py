@@ -143,3 +143,14 @@ def test_suppression_masks_and_keypoints_for_any_number_of_boxes(ship):
     file = ship(model, inputs(1), dynamic_axes={})
     for example in inputs(4), inputs(0.2):
         torch.testing.assert_close(file(*example), call(model, example), atol=1e-4, rtol=0)
+
+
+def test_suppression_under_another_name_is_told_what_to_do(path):
+    def forward(net, x, suppress=ops.batched_nms):
+        boxes = net.layer(x)
+        boxes = boxes[boxes[:, 0] > 0]
+        return suppress(boxes, boxes[:, 0], boxes[:, 1].long(), 0.5)
+
+    x = torch.randn(9, 4)
+    with pytest.raises(ValueError, match=r"called as torchvision\.ops\.batched_nms"):
+        qatsync.export(calibrated(Net(forward, layer=nn.Linear(4, 4)), x), x, path, dynamic_axes={})

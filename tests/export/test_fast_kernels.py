@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from qatsync import Activations, Recipe, Weights
 from qatsync.exporters.onnx import alignment
+from qatsync.exporters.onnx.timing import Timed
 from tests.export.helpers import (
     FLOAT_LAYERS,
     Net,
@@ -89,6 +90,7 @@ def test_a_silu_is_one_kernel_that_other_runtimes_can_read(ship, path, openvino)
     assert_lockstep(path, model, X)
     found = kernels(path)
     assert (found["QuickGelu"], found["DequantizeLinear"], found["QLinearConv"]) == (1, 2, 2)
+    assert not any(each.on_integers for each in Timed(path, X, 1).kernels() if "Gelu" in each.name)
     plain = onnx.inliner.inline_local_functions(onnx.load(path))
     assert {node.domain for node in plain.graph.node} == {""}
     expected, step = file(X), 0.02 * file(X).abs().max()

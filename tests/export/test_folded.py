@@ -117,6 +117,28 @@ def test_other_readers_of_half_a_norm_get_its_value():
     torch.testing.assert_close(call(model, X), expected)
 
 
+def test_a_factor_may_be_overwritten_before_the_shift():
+    def forward(net, x):
+        factor = net.affine.factor.exp()
+        return net.conv(x) * factor + factor.mul_(-3)
+
+    model = Net(forward, conv=nn.Conv2d(8, 8, 1), affine=Affine())
+    expected = call(model, X)
+    assert relative_error(call(calibrated(model, X, NEWER), X), expected) < 0.02
+
+
+def test_a_factor_that_the_input_picks_is_no_norm(ship, path):
+    def forward(net, x, label):
+        picked = net.table[label]
+        return net.conv(x) * (1 + picked).view(-1, 8, 1, 1) + picked[..., None, None]
+
+    model = Net(forward, conv=nn.Conv2d(8, 8, 1), table=nn.Parameter(torch.randn(3, 8)))
+    example = X[:1], torch.tensor([2])
+    file = ship(calibrated(model, example, NEWER), example)
+    assert_same(file, model, (X, torch.tensor([0, 1, 2, 1])), tolerance=0.02)
+    assert kernels(path)["QLinearConv"] == 1
+
+
 def test_batch_norm_after_a_transposed_convolution(ship, path):
     def block(**options):
         return nn.ConvTranspose2d(8, 8, 2, 2, **options), nn.BatchNorm2d(8), nn.ReLU()

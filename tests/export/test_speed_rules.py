@@ -7,7 +7,7 @@ from torchvision import models
 
 import qatsync
 from qatsync.algorithms.speed import for_speed
-from tests.export.helpers import assert_lockstep, calibrated, kernels
+from tests.export.helpers import Net, assert_lockstep, calibrated, kernels
 
 
 def _chain(*layers):
@@ -59,11 +59,25 @@ def test_layers_too_thin_to_pay_for_their_conversions():
     thin = _chain(*(nn.Conv2d(inputs, 16, 3, 2, 1) for inputs in (3, 16, 16)))
     assert _in_float(thin, 3, 32, 32) == ["0", "2", "4"]
     deep = _chain(*(nn.Conv2d(inputs, 16, 3, 1, 1) for inputs in (3, 16, 16, 16)))
-    assert _in_float(deep, 3, 32, 32) == ["0"]
+    assert _in_float(deep, 3, 32, 32) == []
 
 
-def test_a_mobile_network_loses_only_its_stem():
-    assert _in_float(models.mobilenet_v3_small(), 3, 64, 64) == ["features.0.0"]
+def test_mobile_networks_lose_at_most_their_first_layers():
+    assert _in_float(models.mobilenet_v2(), 3, 32, 32) == []
+    slow = _in_float(models.mobilenet_v3_large(), 3, 32, 32)
+    assert slow == ["features.0.0", "features.1.block.0.0", "features.1.block.1.0"]
+
+
+@pytest.mark.parametrize("is_concatenated", [False, True])
+def test_depthwise_layers_whose_channels_cannot_be_padded(is_concatenated):
+    def forward(net, x):
+        x = net.wide(x)
+        y = net.depthwise(x)
+        return net.last(torch.cat([x, y], 1) if is_concatenated else y)
+
+    depthwise, last = nn.Conv2d(36, 36, 7, 1, 3, groups=36), nn.Conv2d(36 << is_concatenated, 64, 3)
+    model = Net(forward, wide=nn.Conv2d(64, 36, 3), depthwise=depthwise, last=last)
+    assert _in_float(model, 64, 12, 12) == ["depthwise"] * is_concatenated
 
 
 @pytest.mark.parametrize("options", [{"target": "tensorrt"}, {"recipe": "int4-weight-only"}])

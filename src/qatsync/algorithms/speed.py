@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from qatsync.algorithms import overrides
-from qatsync.capture.graph import Key, Node, module_of
+from qatsync.capture.graph import Key, module_of
 from qatsync.formats.recipe import Recipe
 from qatsync.ops.layers import Conv
 from qatsync.planning.plan import Plan
@@ -23,22 +23,14 @@ def for_speed(plan: Plan, float_if_faster: bool) -> tuple[Recipe, list[str]]:
 
 
 def _slow_layers(plan: Plan) -> set[Key]:
-    """Those with slow kernels, and runs of others that save less than their conversions cost."""
-    nodes, target = plan.graph.nodes, plan.target
-    saved = {key: target.time_saved(nodes[key]) for key in plan.ops if _is_integer_conv(plan, key)}
-    slow = {key for key, time in saved.items() if time < 0}
-    links = _Links(nodes, set(saved) - slow)
-    for region in links.regions():
-        entering = {
-            frozenset(nodes[key].inputs[0]): math.prod(nodes[key].input_shape)
-            for key in region
-            if not links.before[key]
-        }
-        read = {earlier for key in region for earlier in links.before[key]}
-        leaving = sum(_outputs(nodes[key]) for key in region - read)
-        cost = target.conversion_time(sum(entering.values()), leaving)
-        if sum(saved[key] for key in sorted(region)) < cost:
-            slow |= region
+    """The first layers, whose tensors are large, then single ones, then whole runs of them."""
+    costs = _Costs(plan)
+    order = list(costs.saved)
+    slow = min((set(order[:count]) for count in range(len(order) + 1)), key=costs.with_float)
+    for key in order:
+        slow = min(slow, slow ^ {key}, key=costs.with_float)
+    for region in costs.regions(slow):
+        slow = min(slow, slow | region, key=costs.with_float)
     return slow
 
 
@@ -50,29 +42,51 @@ def _is_integer_conv(plan: Plan, key: Key) -> bool:
     return spec is not None and spec.format == "int" and spec.bits <= 8 and not spec.dynamic
 
 
-def _outputs(conv: Node) -> int:
-    assert conv.weight_shape is not None
-    return conv.macs // math.prod(conv.weight_shape[1:])
+class _Costs:
+    """The integer convolutions in order, and which feed which through ops that are no layers."""
 
-
-class _Links:
-    """For each of these layers, those that feed it through ops that can stay on integers."""
-
-    def __init__(self, nodes: dict[Key, Node], layers: set[Key]) -> None:
-        self.before: dict[Key, set[Key]] = {}
+    def __init__(self, plan: Plan) -> None:
+        self._nodes, self._target = plan.graph.nodes, plan.target
+        self._before: dict[Key, set[Key]] = {}
         reaching: dict[Key | None, set[Key]] = {}
-        for key, node in nodes.items():
-            producers = (source.producer for sources in node.inputs for source in sources)
+        concatenated: set[Key] = set()  # layers whose channels cannot be padded
+        for key, node in self._nodes.items():
+            producers = {source.producer for sources in node.inputs for source in sources}
             earlier = set().union(*(reaching.get(producer, ()) for producer in producers))
-            if key in layers:
-                self.before[key], reaching[key] = earlier, {key}
+            if key in plan.ops and _is_integer_conv(plan, key):
+                self._before[key], reaching[key] = earlier, {key}
             elif not node.op.is_layer:
                 reaching[key] = earlier
+            if key.kind == "cat":
+                concatenated.update(earlier)
+        self._last = self._before.keys() - set().union(*self._before.values())
+        self.saved = {
+            key: self._target.time_saved(
+                self._nodes[key], can_pad=concatenated.isdisjoint({key, *earlier})
+            )
+            for key, earlier in self._before.items()
+        }
 
-    def regions(self) -> list[set[Key]]:
+    def with_float(self, slow: set[Key]) -> float:
+        """The time over that of the float model, if these layers compute in float."""
+        entering, leaving = {}, {}
+        for key, earlier in self._before.items():
+            node = self._nodes[key]
+            tensor, size = frozenset(node.inputs[0]), math.prod(node.input_shape)
+            if key in slow and earlier - slow:
+                leaving[tensor] = size
+            elif key not in slow and (not earlier or earlier & slow):
+                entering[tensor] = size
+        returned = sum(self._nodes[key].outputs for key in self._last - slow)
+        sizes = sum(entering.values()), sum(leaving.values()) + returned
+        saved = math.fsum(time for key, time in self.saved.items() if key not in slow)
+        return self._target.conversion_time(*sizes) - saved
+
+    def regions(self, slow: set[Key]) -> list[set[Key]]:
+        """The runs of integer layers that are left between these."""
         found: list[set[Key]] = []
-        for key, earlier in self.before.items():
-            joined = [region for region in found if region & earlier]
-            found = [region for region in found if not region & earlier]
+        for key in (key for key in self._before if key not in slow):
+            joined = [region for region in found if region & self._before[key]]
+            found = [region for region in found if region not in joined]
             found.append({key}.union(*joined))
         return found

@@ -57,6 +57,7 @@ class _Value:
     first_use: Use | None = None
     constant_of: MadeOf = None
     layer_input: tuple[Tensor, int] | None = field(default=None, repr=False)
+    is_picked: bool = False  # made of a constant's part that data chose, as in table[label]
 
 
 class DataFlow:
@@ -164,6 +165,7 @@ class DataFlow:
                 part = _Value(
                     source.origin, _after([source]), source.producer, None, source.constant_of
                 )
+                part.is_picked = any(v.is_picked or v.constant_of is None for v in values)
                 self._hold(tensor, part if movers.takes_a_part(func) else source)
             return result
         for value in () if in_hook else values:
@@ -175,7 +177,9 @@ class DataFlow:
             self._note_product(f"{module}:{name}", count, macs.why_float(name, _has_weight(values)))
         origin = self.ends.mixed(value.origin for value in movers.with_values_read(func, values))
         for tensor in outputs:
-            self._made(tensor, _Value(origin, _after(values), constant_of=constant_of))
+            made = _Value(origin, _after(values), constant_of=constant_of)
+            made.is_picked = any(value.is_picked for value in values)
+            self._made(tensor, made)
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[_Value]) -> Any:
@@ -214,6 +218,7 @@ class DataFlow:
             origin = self.ends.through_layer(key, origin)
         # An op without activations, such as an embedding, has no bearing on where their sites go.
         made = _Value(origin, trail, key if inputs else None, None, _constant_of(operands))
+        made.is_picked = any(value.is_picked for value in operands)
         if isinstance(op, layers.Layer) and op.can_absorb_norm(args, result):
             made.layer_input, node.holds_bias = (inputs[0], tensor_version(inputs[0])), op.axis == 0
         elif op.kind == "mul" and node.can_fuse:
@@ -261,6 +266,7 @@ class DataFlow:
             node.can_fuse = any(
                 _can_wait(values[own])
                 and values[other].constant_of is not None
+                and not values[other].is_picked
                 and is_per_channel(args[other], args[own].shape[1], args[own].dim())
                 for own, other in ((0, 1), (1, 0))
             )

@@ -78,6 +78,12 @@ class Node:
     # The extremes of each input, and under None of the output. Empty if the run had no values.
     spans: dict[int | None, Span] = field(default_factory=dict)
 
+    @property
+    def outputs(self) -> int:
+        """How many values a convolution made, in the run that gave ``macs``."""
+        assert self.weight_shape is not None
+        return self.macs // math.prod(self.weight_shape[1:])
+
     def widen(self, spans: dict[int | None, Span]) -> None:
         for slot, (low, high) in spans.items():
             known = self.spans.get(slot, (low, high))

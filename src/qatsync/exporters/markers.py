@@ -232,9 +232,15 @@ class Marking(Quantizer):
             return reference.layer_parameters(weight, bias, site.format, norm)
         stored = self._stored[site.name] if fits(site, weight) else None
         eps = None if norm is None else norm.eps
-        layer = self._axes[site.name], site.name in self._with_input_sites
         mark = WeightMark(
-            site.name, self.target, site.format, eps, stored, id(context.root), *layer
+            site.name,
+            self.target,
+            site.format,
+            eps,
+            stored,
+            id(context.root),
+            axis=self._axes[site.name],
+            has_input_site=site.name in self._with_input_sites,
         )
         if norm is None:
             return mark_weight(weight, self.marks.index(mark)), bias

@@ -17,7 +17,10 @@ from qatsync.training.controls import disabled
 
 PRINTED_ROWS = 15
 _PRINTED_OPS = 6
-_ADVICE = "qatsync.tune has the layers that are slower as integers compute in float."
+_ADVICE = (
+    "qatsync.tune has the layers that are slower as integers on most CPUs compute in float. To do "
+    "that for others, give them an override with activations=None."
+)
 # For each target: the module of ``exporters`` that has its ``measure``, and its files' suffix.
 _RUNTIMES = {
     "onnxruntime": ("onnx.timing", ".onnx"),

@@ -85,7 +85,7 @@ def fold_arithmetic(frame: ModuleCall, op: Op, args: tuple[Any, ...]) -> Tensor 
         if layer.factor is not None:
             return layer.run(affine_norm(layer.factor, constant))
         scaled = _GatheredLayer(layer.quantizer, layer.context, layer.call)
-        scaled.factor = constant
+        scaled.factor = constant.clone()  # it may be written to before the shift comes
         return _postponed(scaled, _holder(frame, x) or frame)
     return None
 

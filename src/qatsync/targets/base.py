@@ -81,8 +81,12 @@ class Target:
     def select(self, selection: Selection) -> None:
         """Add the tensors that have to be quantized besides the inputs of layers."""
 
-    def time_saved(self, conv: Node) -> float:
-        """By a convolution's integer kernel, in float multiply-adds. Below 0 if it is slower."""
+    def time_saved(self, conv: Node, can_pad: bool) -> float:
+        """By a convolution's integer kernel, in float multiply-adds. Below 0 if it is slower.
+
+        Args:
+            can_pad: Whether a file may give it more channels.
+        """
         return 0.0
 
     def conversion_time(self, entering: int, leaving: int) -> float:

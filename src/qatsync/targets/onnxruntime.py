@@ -1,5 +1,6 @@
 """ONNX Runtime on a CPU, which runs an op on integers when its inputs and output are quantized."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -16,8 +17,6 @@ from qatsync.targets.selection import Selection
 
 # Without VNNI, x86 adds two uint8 x int8 products in 16 bits, and 2 * 255 * 64 just fits.
 SAFE_WEIGHT = 64
-# Of a convolution's time, with VNNI. benchmarks/layer_rules.py measures the rules on speed.
-_SAVED_SHARE = 0.7
 _INTEGER_KERNELS = frozenset(["add", "avg_pool", "cat", "leaky_relu", "mul", "sigmoid", "silu"])
 _ACTIVATION_FUNCTIONS = frozenset(["hardsigmoid", "hardswish", "hardtanh", "relu"])
 
@@ -52,19 +51,26 @@ class OnnxRuntime(Target):
             return None
         return 2 ** max((SAFE_WEIGHT // weight.number.qmax).bit_length() - 1, 0)
 
-    def time_saved(self, conv: Node) -> float:
-        """The kernel gathers its windows in runs of adjacent values, and short runs are slow."""
+    def time_saved(self, conv: Node, can_pad: bool) -> float:
+        """With VNNI. benchmarks/layer_rules.py sets these rules beside measurements."""
         assert conv.weight_shape is not None
         outputs, per_group, *kernel = conv.weight_shape
-        channels = conv.input_shape[-1 - len(kernel)]
-        if is_stem(channels, kernel):  # a wide one at least spares converting its larger output
-            return 0.0 if outputs >= 32 and outputs % 4 == 0 and len(kernel) < 3 else -conv.macs
-        has_thin_groups = 1 < per_group < min(channels, 16)
-        return conv.macs * (-1.0 if has_thin_groups else _SAVED_SHARE)
+        channels, window = conv.input_shape[-1 - len(kernel)], math.prod(kernel)
+        products = per_group * window  # all figures are for one output value
+        if is_stem(channels, kernel):  # it visits each place of a window for up to 64 outputs
+            saved = products - (600 if len(kernel) > 2 else 100) * window / min(outputs, 64)
+        elif per_group == 1:
+            is_aligned = outputs == channels and (can_pad or channels % 16 == 0)
+            saved = -12 * window if not is_aligned else -5 * window if channels < 32 else 0
+        elif per_group < min(channels, 32):  # each group gathers its windows by itself
+            saved = -products * (64 / per_group if per_group < 16 else 0.4)
+        else:  # a concatenation, which is what prevents padding, is slower on integers too
+            saved = products * (0.7 if outputs >= 32 else 0.35) - (0 if can_pad else 12)
+        return saved * conv.outputs
 
     def conversion_time(self, entering: int, leaving: int) -> float:
         """Besides rounding, the two kinds of kernel lay out their channels differently."""
-        return 80.0 * entering + 30.0 * leaving
+        return 45.0 * entering + 35.0 * leaving
 
     def select(self, selection: Selection) -> None:
         """An op between layers runs on integers if what it reads is quantized in any case.

@@ -8,6 +8,7 @@ A trace does not know how many boxes there are, so it cannot branch on that or l
 
 import math
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -35,8 +36,18 @@ def traceable() -> Iterator[None]:
     with ExitStack() as stack:
         if "torchvision" in sys.modules:
             for name, function in replacements.items():
-                stack.enter_context(patch(f"torchvision.{name}", function, create=True))
+                stack.enter_context(patch(f"torchvision.{name}", function))
         yield
+
+
+def advice(error: BaseException) -> str:
+    """For a failure in a function that ``traceable`` could not replace."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    if any(frame.f_code.co_name == "batched_nms" for frame in frames):
+        return (
+            ". It exports if it is called as torchvision.ops.batched_nms, not by a name of its own"
+        )
+    return ""
 
 
 def resizes_in_python(model: nn.Module) -> bool:

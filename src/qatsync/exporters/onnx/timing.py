@@ -16,7 +16,7 @@ from qatsync.exporters.timing import Kernel, take_turns
 
 _PROFILED_RUNS = 7
 _PRODUCTS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
-_ON_INTEGERS = re.compile("^Q|Integer|Quantize")
+_ON_INTEGERS = re.compile("^Q[A-Z]|Integer|Quantize")
 _LAYER_NAME = re.compile(r"([^/]*:[a-z_]+?(#\d+)?)(_\d+)?")  # the last part makes it unique
 
 

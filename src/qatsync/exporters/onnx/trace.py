@@ -101,6 +101,7 @@ class _Flat(nn.Module):
 def _explained(error: BaseException) -> ValueError:
     line = sources.failing_line(error)
     if isinstance(error, GuardOnDataDependentSymNode):
-        return ControlFlowError(line, "what Python does there depends on the values in a tensor")
+        problem = "what Python does there depends on the values in a tensor"
+        return ControlFlowError(line, problem + detectors.advice(error))
     problem = sources.about_failure(error)
     return ValueError(problem + _NO_ONNX_FORM * ("No ONNX function found" in problem))
