@@ -83,6 +83,6 @@ def _harm(site: ActivationSite, values: Tensor, spans: Tensor, weights: Tensor) 
     scale, zero, usable = (x[:, None] for x in reference.scale_and_zero_point(spans, site.format))
     steps = values / scale
     inside = steps.clamp(number.qmin - zero, number.qmax - zero)
-    clipping = (steps - inside).square() * torch.where(steps < inside, *weights)
+    clipping = (steps - inside).square() * torch.where(steps < inside, weights[0], weights[1])
     harm = ((number.round(inside.clone()) - inside).square() + clipping) * scale.square()
     return harm.where(usable, torch.finfo(torch.float32).max)
