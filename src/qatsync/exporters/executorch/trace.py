@@ -54,6 +54,7 @@ def trace(call: Call, axes: Collection[Axis]) -> Trace:
             program = export(_Flat(call), call.example, axes)
         beyond = set(guards.unproven_sizes(program))
         dynamic = _dynamic(program)
+        _views_to_reshapes(program.graph_module)
         program = program.run_decompositions(table)
     except GuardOnDataDependentSymNode as error:
         line = sources.failing_line(error)
@@ -83,6 +84,14 @@ class _Flat(nn.Module):
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         # Copies, or a model that writes to its input would write to the caller's memory.
         return flat(self.call.structured([x.clone() for x in inputs]))
+
+
+def _views_to_reshapes(module: GraphModule) -> None:
+    """Decomposed attention has other strides, which a later view may not fit, as in GPT-2."""
+    for node in module.graph.nodes:
+        if node.target == aten.view.default:
+            node.target = aten.reshape.default
+    module.recompile()
 
 
 def _dynamic(program: ExportedProgram) -> dict[Axis, str]:

@@ -68,6 +68,12 @@ def _lower(traced: Trace) -> dict[str, str]:
                 "a .pte file cannot have quantized layers inside torch.cond. Run both branches "
                 "and choose with torch.where, or keep them in float with Recipe(overrides=...)."
             )
+    convolutions = editing.calls(module, torch.ops.aten.convolution.default)
+    if any(len(editing.shape(node)) > 4 for node in convolutions):
+        raise ValueError(
+            "ExecuTorch has no kernel for a 3-D convolution, also in float. Use 2-D ones, or "
+            "prepare the model for the target 'onnxruntime'."
+        )
     respell(module)
     sites = Sites(module, traced.marks)
     sites.spread()
