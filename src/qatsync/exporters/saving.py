@@ -1,14 +1,14 @@
 """Writing a file beside its destination, and moving it there only when it is whole."""
 
-import ctypes
 import gc
 import os
-import platform
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from qatsync import _memory
 
 
 @contextmanager
@@ -71,10 +71,9 @@ def data_of(path: Path) -> Path:
 
 
 def release_memory() -> None:
-    """Graphs are cycles that hold weights. And glibc keeps what is freed, unless it is asked."""
+    """Graphs are cycles that hold weights."""
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    _memory.trim()
 
 
 def _flush(path: Path) -> None:

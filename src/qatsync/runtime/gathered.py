@@ -11,20 +11,28 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from qatsync import _memory
 from qatsync import _torch_private as private
 from qatsync.distributed import shards
 from qatsync.ops.base import LayerCall
 from qatsync.runtime.module_call import ModuleCall
+
+_LARGE = 2**24  # bytes of a weight
 
 
 def run(frame: ModuleCall, call: LayerCall, layer: Callable[..., Tensor], *args: Any) -> Tensor:
     """``layer(*args)``, which rounds the call's weight and multiplies its input by that."""
     if torch.compiler.is_compiling() or not _is_freed_before_backward(frame, call.weight):
         return layer(*args)
+
+    def run_layer(_: Tensor) -> Tensor:
+        # Small tensors settle in the holes that rounded weights leave, so the heap only grows.
+        if call.weight.is_cpu and call.weight.nbytes >= _LARGE:
+            _memory.trim()
+        return layer(*args)
+
     # Recomputing stops short of the product. The input tells it the device, for autocast's state.
-    return checkpoint(
-        lambda _: layer(*args), call.input, use_reentrant=False, preserve_rng_state=False
-    )
+    return checkpoint(run_layer, call.input, use_reentrant=False, preserve_rng_state=False)
 
 
 def _is_freed_before_backward(frame: ModuleCall, weight: Tensor) -> bool:
