@@ -61,7 +61,7 @@ _RULES: dict[str, Rule] = {
 _ABSORB_A_CLAMP = ("add.Tensor", "mul.Tensor")
 
 
-def _with_rule(stock: Any) -> type:
+def _with_rule(stock: Any) -> Any:
     class Config(stock):
         def __init__(self, **options: Any) -> None:
             super().__init__(**options)
