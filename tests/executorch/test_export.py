@@ -186,8 +186,9 @@ def test_a_refused_export_names_the_cause_and_writes_nothing(path):
     with pytest.raises(ValueError, match="the example's size is the largest"):
         qatsync.export(model, x, path, dynamic_axes={"input": [0]})
     video = torch.randn(1, 2, 2, 2, 2)
+    model = calibrated(nn.Sequential(nn.Conv3d(2, 2, 1), nn.Linear(2, 2)), video)
     with pytest.raises(ValueError, match="no kernel for a 3-D convolution"):
-        qatsync.export(calibrated(nn.Conv3d(2, 2, 1), video), video, path)
+        qatsync.export(model, video, path)
     assert not list(path.parent.iterdir())
     path.write_bytes(bytes(100))
     with pytest.raises(ValueError, match=r"cannot load model\.pte"):
