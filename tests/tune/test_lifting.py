@@ -91,6 +91,14 @@ def test_one_backward_pass_tells_each_sites_effect(monkeypatch):
         assert found[row.name] ** 0.5 == pytest.approx(row.effect, rel=0.2)
 
 
+@pytest.mark.parametrize("recipe", ["w4a8", "int4-weight-only"])
+def test_the_effects_of_rounded_weights_add_up_to_the_error(recipe, monkeypatch):
+    found, measure = {}, steps.squared_effects
+    monkeypatch.setattr(steps, "squared_effects", lambda *a: found.update(measure(*a)) or {})
+    _, result = tuned(cnn(), smooth_images(320).split(32), recipe)
+    assert sum(found.values()) ** 0.5 == pytest.approx(result.error, rel=0.3)
+
+
 def test_a_lift_that_does_not_help_is_taken_back(monkeypatch):
     plain, batches = _with_a_bottleneck(), features(160).split(32)
     expected = tuned(plain, batches, "w4a8", size_budget=0, compute_budget=0)[0]

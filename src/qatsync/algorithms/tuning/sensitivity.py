@@ -78,12 +78,14 @@ class _Probing(Onlooker):
 
     def _change(self, context: Context, call: LayerCall, layer: Layer) -> Tensor:
         """From the float model's weight to the rounded one."""
-        change = Quantizer().weight(context, layer.site, call.weight, None, None)[0] - call.weight
+        site = call.plan.weight  # the layer's own is from before its scales were pinned
+        assert site is not None
+        change = Quantizer().weight(context, site, call.weight, None, None)[0] - call.weight
         if (slot := layer.slot) is None:
             return change
         moved = slot.within(self._edits.read(slot.key) - self._unrounded.read(slot.key))
-        if (factors := factors_in(context.root, layer.site)) is not None:
-            moved = over_factors(moved, factors, layer.site.axis)
+        if (factors := factors_in(context.root, site)) is not None:
+            moved = over_factors(moved, factors, site.axis)
         return change + moved.to(change)
 
     def _with_error(self, name: str, x: Tensor, error: Tensor, axis: int) -> Tensor:
