@@ -1,6 +1,6 @@
 """qatsync's .pte file against one from ExecuTorch's own quantizer, and against the ONNX file.
 
-    python -m benchmarks.on_executorch MODEL ... --data DIR [--yolo WEIGHTS] [--keep FOLDER]
+    python -m benchmarks.on_executorch MODEL ... --data DIR [--yolo WEIGHTS] [--tune] [--keep FOLDER]
 
 The classifiers are timm's, pretrained, and DIR has photos for them. The weights of yolo11n come
 from benchmarks/yolo.py. It gets its generated shapes, tiled to 640 pixels, and its top-1 is the
@@ -67,8 +67,11 @@ def detector(weights):
     return model, RECIPE, images[:4], images[4:]
 
 
-def calibrated(model, recipe, images, target):
+def calibrated(model, recipe, images, target, tunes):
     model = qatsync.prepare(copy.deepcopy(model), images[:2], recipe, target=target)
+    if tunes:
+        qatsync.tune(model, images.split(BATCH), progress=False)
+        return model
     with qatsync.calibrate(model):
         model(images)
     return model
@@ -108,7 +111,7 @@ def row(name, options, folder):
     ours, theirs, onnx = (folder / f"{name}{end}" for end in (".pte", "-stock.pte", ".onnx"))
     with_model, with_float = [], []
     for target, path in ("executorch", ours), ("onnxruntime", onnx):
-        prepared = calibrated(model, recipe, calibrating, target)
+        prepared = calibrated(model, recipe, calibrating, target, options.tune)
         qatsync.export(prepared, compared[: 1 if path is ours else BATCH], path, dynamic_axes={})
         file = scores(qatsync.load(path), compared)
         with_model.append(agreement(file, scores(prepared, compared), is_detector))
@@ -129,6 +132,7 @@ def main():
     parser.add_argument("models", nargs="+", choices=[*CLASSIFIERS, "yolo11n"], metavar="MODEL")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--yolo", type=Path, metavar="WEIGHTS")
+    parser.add_argument("--tune", action="store_true", help="in place of calibrating")
     parser.add_argument("--keep", type=Path, help="for the files; ExecuTorch's are made only once")
     options = parser.parse_args()
     for name in options.models:

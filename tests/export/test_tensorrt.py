@@ -161,3 +161,21 @@ def test_the_skip_around_a_silu_is_quantized_if_the_recipe_asks(ship, path):
     assert not torch.equal(old(x), model(x))
     with pytest.warns(UserWarning, match="trained with another recipe"):
         old.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("function", "warning"),
+    [
+        (lambda y: y[y > 0], "NonZero"),
+        (lambda y: F.interpolate(y, (3, 3), mode="bilinear", antialias=True), "antialiased"),
+    ],
+)
+def test_export_warns_of_ops_that_the_parser_refuses(function, warning, path):
+    model, x = (
+        Net(lambda net, x: function(net.conv(x)), conv=nn.Conv2d(2, 2, 1)),
+        torch.randn(1, 2, 6, 6),
+    )
+    with pytest.warns(UserWarning, match=warning):
+        qatsync.export(calibrated(model, x, target="tensorrt"), x, path, dynamic_axes={})
+    with pytest.raises(ValueError, match="TensorRT cannot"):
+        build(path, [x])

@@ -1,5 +1,7 @@
 """From a traced graph with markers to one that a runtime runs as it was trained."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from qatsync.exporters.markers import Marks
@@ -33,3 +35,17 @@ def _prevent_inexact_rewrites(model: ir.Model) -> None:
             continue
         if node.op_type == "QuantizeLinear" or not node.meta.get("is_exact"):
             activations.hide_grid(node)
+
+
+def notes(model: ir.Model, marks: Marks) -> Iterator[str]:
+    """Of ops that the parser of TensorRT for RTX refuses."""
+    if marks.target() != "tensorrt":
+        return
+    if list(editing.nodes(model, "NonZero")):
+        yield (
+            "the file picks a number of elements that depends on the data (NonZero), as a "
+            "detector's post-processing does. TensorRT for RTX cannot build that; for it, export "
+            "a module that calls only the parts before"
+        )
+    if any(node.attributes.get_int("antialias") for node in editing.nodes(model, "Resize")):
+        yield "TensorRT cannot build an antialiased resize; use antialias=False, or a fixed size"

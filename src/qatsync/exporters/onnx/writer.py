@@ -140,7 +140,7 @@ class _Writer:
         wanted: dict[Axis, str | None],
         required: bool,
     ) -> list[str]:
-        notes = traced.marks.notes()
+        notes = [*traced.marks.notes(), *lowering.notes(traced.model, traced.marks)]
         notes += float_layers.notes(self.call.model, traced.marks, traced.float_weights)
         if wanted and not axes.dynamic(traced.model):
             notes.append(
