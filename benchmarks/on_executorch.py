@@ -1,6 +1,6 @@
 """qatsync's .pte file against one from ExecuTorch's own quantizer, and against the ONNX file.
 
-    python -m benchmarks.on_executorch MODEL ... --data DIR [--yolo WEIGHTS] [--tune] [--keep FOLDER]
+    python -m benchmarks.on_executorch MODEL ... --data DIR [--yolo WEIGHTS] [--tune]
 
 The classifiers are timm's, pretrained, and DIR has photos for them. The weights of yolo11n come
 from benchmarks/yolo.py. It gets its generated shapes, tiled to 640 pixels, and its top-1 is the
