@@ -1,5 +1,6 @@
 """Other tools' quantization without training. The 8-bit weights of each use all of their codes."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from qatsync._examples import as_call
 
 def nncf(model, batches, recipe):
     """Static int8 in an ONNX file, with bias correction, and SmoothQuant for a transformer."""
+    os.environ.setdefault("NNCF_CI", "1")  # or it sends usage reports
     import nncf
     import onnx
 
