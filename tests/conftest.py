@@ -9,15 +9,14 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-# A shell starts a background job with Ctrl-C ignored, which some tests press.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup ignores this one
-
 # The models are tiny and the tests run side by side, so more threads only contend.
 torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
+    # Some tests press Ctrl-C. A background job ignores it, and a library may have taken it over.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup ignores
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
