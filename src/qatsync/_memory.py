@@ -1,12 +1,17 @@
 """Giving freed memory back to the system."""
 
 import ctypes
+import functools
 import platform
 
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    """Not on import: without glibc, finding out reads Python's whole executable."""
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def trim() -> None:
     """glibc keeps freed blocks of up to 32 MB, unless it is asked."""
-    if _GLIBC is not None:
-        _GLIBC.malloc_trim(0)
+    if (glibc := _glibc()) is not None:
+        glibc.malloc_trim(0)

@@ -21,8 +21,9 @@ QuickGelu <alpha> (x) => (y) {
 
 
 def take(model: ir.Model) -> None:
+    quick_gelu = ir.serde.deserialize_function(onnx.parser.parse_function(_QUICK_GELU))
     for node in editing.nodes(model, "Sigmoid"):
-        _fuse_silu(model, node)
+        _fuse_silu(model, node, quick_gelu)
     for node in editing.nodes(model, "Resize"):
         _repeat_pixels(node)
     for node in editing.nodes(model, "MaxPool"):
@@ -36,13 +37,12 @@ def _is_on_grid(value: ir.Value | None) -> bool:
     return mark is not None and isinstance(mark.target, OnnxRuntime)
 
 
-def _fuse_silu(model: ir.Model, sigmoid: ir.Node) -> None:
+def _fuse_silu(model: ir.Model, sigmoid: ir.Node, function: ir.Function) -> None:
     """After a DQ, ONNX Runtime would dequantize twice and run two kernels, in twice the time."""
     x, gate = sigmoid.inputs[0], sigmoid.outputs[0]
     product = editing.only_reader(gate)
     if not _is_on_grid(x) or product is None or product.op_type != "Mul" or x not in product.inputs:
         return
-    function = ir.serde.deserialize_function(onnx.parser.parse_function(_QUICK_GELU))
     model.functions[function.identifier()] = function
     model.opset_imports[function.domain] = 1
     product.domain, product.op_type = function.domain, function.name
@@ -54,8 +54,7 @@ def _fuse_silu(model: ir.Model, sigmoid: ir.Node) -> None:
 def _repeat_pixels(resize: ir.Node) -> None:
     """With channels last, as between integer layers, Resize copies one code at a time."""
     source, factors = editing.made_by(resize.inputs[0], "DequantizeLinear"), _factors(resize)
-    mark = activations.mark_of(resize.inputs[0])
-    if source is None or mark is None or factors is None or not _is_on_grid(resize.inputs[0]):
+    if source is None or factors is None or not _is_on_grid(resize.inputs[0]):
         return
     readers = resize.outputs[0].consumers()
     if len(readers) != 1 or readers[0].op_type != "QuantizeLinear":
