@@ -35,11 +35,15 @@ _SIZES = {
 }
 
 
+def tiny_config(kind, **settings):
+    sizes = {k: v for k, v in _SIZES.items() if (kind, k) != ("falcon", "head_dim")}
+    return transformers.AutoConfig.for_model(kind, **sizes | settings)
+
+
 def tiny(kind="llama", dtype=torch.float32, **settings):
     """With norms and biases that are not 1 and 0, so that losing one shows."""
     torch.manual_seed(0)
-    sizes = {k: v for k, v in _SIZES.items() if (kind, k) != ("falcon", "head_dim")}
-    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
+    config = tiny_config(kind, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -17,6 +17,7 @@ from tests.language.helpers import (
     logits,
     prepared,
     tiny,
+    tiny_config,
     train,
 )
 
@@ -182,6 +183,34 @@ def test_a_model_with_its_own_code_takes_it_along(tmp_path, monkeypatch):
     model = auto.from_pretrained(source, trust_remote_code=True)
     path = exported(qatsync.prepare(model, EXAMPLE, "w4a16", target="vllm"), tmp_path)
     assert torch.equal(logits(loaded(path, trust_remote_code=True)), logits(model))
+
+
+class Quiet(transformers.LlamaForCausalLM):
+    def forward(self, input_ids):
+        output = super().forward(input_ids)
+        output.logits = output.logits / 2
+        return output
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "settings"),
+    [
+        ("Emu3ForCausalLM", "emu3_text_model", {}),
+        ("MllamaForCausalLM", "mllama_text_model", {"cross_attention_layers": []}),
+        ("MistralForCausalLM", "mistral", {"layer_types": ["full_attention"]}),  # as Ministral
+        ("Quiet", "llama", {}),
+    ],
+)
+def test_a_folder_that_no_auto_class_loads_names_the_class_that_does(
+    name, kind, settings, tmp_path
+):
+    cls = Quiet if name == "Quiet" else getattr(transformers, name)
+    model = cls(tiny_config(kind, pad_token_id=0, **settings)).eval()
+    with pytest.warns(UserWarning, match=f"with {name}.from_pretrained"):
+        qatsync.prepare(model, EXAMPLE, "w4a16", target="vllm")
+    with pytest.warns(UserWarning, match=f"with {name}.from_pretrained"):
+        path = exported(model, tmp_path)
+    assert torch.equal(logits(loaded(path, cls)), logits(model))
 
 
 def test_a_classifier_keeps_its_head_in_float(tmp_path):

@@ -1,8 +1,11 @@
 """What ``from_pretrained`` will do with a folder, tried beforehand on the meta device."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import nullcontext
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +34,32 @@ def rebuilt(model: Any) -> Any:
             f"a folder holds no code, and {cls.__name__} cannot be built from its config alone: "
             f"{type(error).__name__}: {error}"
         ) from error
+
+
+def has_auto_class(skeleton: Any) -> bool:
+    """Whether one of transformers' auto classes would build this class from its folder."""
+    from transformers import AutoConfig
+
+    if getattr(skeleton, "_auto_class", None):  # the folder gets its code
+        return True
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            skeleton.config.to_json_file(Path(folder, "config.json"))
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception:  # an unknown model_type, or settings that the known one refuses
+            return False
+    return type(skeleton) in _auto_built(type(config))
+
+
+def _auto_built(config_class: type) -> Iterator[type]:
+    """Auto classes go by the config's class alone, whatever its ``architectures`` says."""
+    from transformers.models.auto import modeling_auto
+
+    for name, mapping in vars(modeling_auto).items():
+        if re.fullmatch(r"MODEL_\w*MAPPING", name) and config_class in mapping:
+            with suppress(ImportError, ValueError):  # another task's class may not be installed
+                found = mapping[config_class]
+                yield from found if isinstance(found, tuple | list) else [found]
 
 
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:

@@ -17,7 +17,13 @@ from qatsync.ops.experts import EXPERTS
 from qatsync.ops.sites import OpPlan
 from qatsync.ops.weight_sources import Stacked
 from qatsync.targets.language import NO_FORM, SMALLEST_GROUP, LanguageTarget, not_in_groups
-from qatsync.targets.rebuilding import check_shapes, read_by_initializers, rebuilt, shapes_of
+from qatsync.targets.rebuilding import (
+    check_shapes,
+    has_auto_class,
+    read_by_initializers,
+    rebuilt,
+    shapes_of,
+)
 from qatsync.targets.saved_names import split_on_load, split_stacks, unconverted
 
 _GROUP_SIZES = {"int": (128, 64, 32), "fp8_e4m3": (), "nvfp4": (16,), "mxfp4": (32,)}
@@ -39,6 +45,8 @@ class VLLM(LanguageTarget):
     has_encoder: bool = field(default=False, compare=False, repr=False)
     split: tuple[str, ...] = field(default=(), compare=False, repr=False)
     unconverted: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    # The name of the model's class, if no auto class would build it from the folder.
+    only_class: str = field(default="", compare=False, repr=False)
 
     exporter: ClassVar[str] = "compressed_tensors"
 
@@ -54,6 +62,7 @@ class VLLM(LanguageTarget):
             unconverted=unconverted(model, shapes_of(skeleton)),
             has_encoder=skeleton.config.is_encoder_decoder,
             split=split_on_load(skeleton),
+            only_class="" if has_auto_class(skeleton) else type(skeleton).__name__,
             read_early=read_by_initializers(skeleton),
         )
 
@@ -161,6 +170,12 @@ class VLLM(LanguageTarget):
             yield (
                 "this model's folder loads only in transformers, and not in vLLM: the two need the "
                 "codes of GPT-2's Conv1D layers in different layouts."
+            )
+        if self.only_class:
+            yield (
+                f"load this model's folder with {self.only_class}.from_pretrained: no auto class "
+                "of transformers builds that class from its config, so they would fail or load "
+                "another model. vLLM may not know it either."
             )
         if self.has_encoder and any(op.inputs for op in ops.values()):
             yield (
