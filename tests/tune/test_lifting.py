@@ -42,6 +42,23 @@ def test_a_healthy_model_keeps_its_recipe():
     assert qatsync.summary(model).quantized_share == 1
 
 
+@pytest.mark.parametrize(
+    ("outlier", "budget", "lifted"), [(12.0, None, ["layers.0"]), (12.0, 0, []), (0.0, None, [])]
+)
+def test_a_range_that_stands_out_is_lifted_in_a_healthy_model(outlier, budget, lifted):
+    """One sample in 16 is large in every channel, which no factors can even out."""
+    layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(12))
+    plain = Net(lambda m, x: sum(f(x[:, n]) for n, f in enumerate(m.layers)), layers=layers).eval()
+    x = torch.rand(480, 12, 16) * 2 - 1
+    x[::16, 0] *= 1 + outlier
+    model, result = tuned(plain, x.split(96), target="onnxruntime-vnni", compute_budget=budget)
+    assert result.calibrated_error < 0.02
+    assert list(result.lifted) == lifted
+    assert qatsync.summary(model).quantized_share == 1  # its weights keep their 8 bits
+    if lifted:
+        assert result.error < result.calibrated_error / 2
+
+
 @pytest.mark.parametrize(("budget", "is_float"), [(None, True), (0, False)])
 def test_a_stem_that_is_slower_as_integers_computes_in_float(budget, is_float):
     options = {"float_if_faster": True, "compute_budget": budget}

@@ -26,6 +26,8 @@ USUAL_BUDGET = 0.1
 _HEALTHY, RUINOUS = 0.03, 0.15
 # A lift must take away this share of the squared error, and so many times its share of the cost.
 _LEAST_SHARE, _LEAST_RETURN = 0.02, 2.0
+# A range stands out if its effect is so many times the mean, and this error by itself.
+_TIMES_THE_MEAN, _NEGLIGIBLE = 6.0, 0.002
 
 
 @dataclass(frozen=True)
@@ -97,17 +99,18 @@ class Lifter:
 
     def lifted(self, plan: Plan, effects: Mapping[str, float]) -> Plan:
         """``effects`` has each site's part of the outputs' squared error."""
-        left = math.fsum(effects.values())
-        if left < _HEALTHY**2:
-            return plan
-        worth = [name for name, effect in effects.items() if effect >= left * _LEAST_SHARE / 4]
+        left, standing_out = math.fsum(effects.values()), _standing_out(plan, effects)
+        least = left * _LEAST_SHARE / 4
+        names = effects if left >= _HEALTHY**2 else standing_out
+        worth = [name for name in names if effects[name] >= least]
         returns = {name: self._offer(plan, name, effects) for name in worth}
         for name in sorted(worth, key=lambda name: -returns[name][1] / (returns[name][2] + 1e-3)):
             lifted, gain, price = self._offer(plan, name, effects)
             fmt = _formats(plan).get(name)
             is_range = isinstance(fmt, ActivationFormat) and fmt.number.bits >= 8
             needed = is_range and effects[name] >= RUINOUS**2
-            pays = left >= _HEALTHY**2 and gain >= left * max(_LEAST_SHARE, _LEAST_RETURN * price)
+            wanted = left >= _HEALTHY**2 or name in standing_out
+            pays = wanted and gain >= left * max(_LEAST_SHARE, _LEAST_RETURN * price)
             if gain and (needed or pays) and self._budget.allows(self.cost(lifted), needed):
                 gone = _changed(plan, lifted)
                 effects = {name: 0.0 if name in gone else each for name, each in effects.items()}
@@ -137,6 +140,23 @@ class Lifter:
         # DDP and FSDP hold the parameter of learned scales, which so has to keep its length.
         resized = self._deltas_are_held and _deltas(new) != _deltas(plan)
         return new if new.weights and not resized else None
+
+
+def _standing_out(plan: Plan, effects: Mapping[str, float]) -> list[str]:
+    """The inputs of matrix products that are worth lifting even in a model that seems healthy.
+
+    A model is surer of the samples that it was trained on than of new ones, so on those it seems
+    healthier than it is. Such a lift keeps the layer's weights, and so the size of the file.
+    """
+    mean = math.fsum(effects.values()) / max(len(effects), 1)
+    least = max(_TIMES_THE_MEAN * mean, _NEGLIGIBLE**2)
+    return [
+        site.name
+        for key, op in plan.ops.items()
+        if op.weight and not key.kind.startswith("conv")
+        for site in op.inputs
+        if site is not None and effects.get(site.name, 0.0) >= least
+    ]
 
 
 def _bits_outside_sites(root: Root, plan: Plan) -> int:
