@@ -318,6 +318,17 @@ def test_one_sample_that_is_not_finite_spoils_nothing():
     assert error(model, plain, test) < error(calibrated(plain, [x], "w4a8"), plain, test) / 2
 
 
+def test_no_tensor_is_made_on_the_default_device():
+    """Which need not be the model's. Any use of a meta tensor here would raise, or show."""
+    plain = nn.Sequential(cnn(), nn.Linear(10, 32), PostNorm()).eval()
+    batches = smooth_images(80).split(16)
+    expected = tuned(plain, batches, "w4a8")[0]
+    model = qatsync.prepare(copy.deepcopy(plain), batches[0], "w4a8")
+    with torch.device("meta"):
+        qatsync.tune(model, batches, progress=False, float_if_faster=False)
+    assert_same_state(model.state_dict(), expected.state_dict())
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("autocast", [False, True])
 def test_on_a_gpu(autocast):

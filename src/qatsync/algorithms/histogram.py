@@ -4,6 +4,8 @@ A value's bin is the top 16 bits of its float32 form. The bins are then the same
 without a first pass over the data, and none is wider than 1/128 of the values in it.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ def count(x: Tensor) -> Tensor:
 
 def filled_bins(counts: Tensor) -> tuple[Tensor, Tensor]:
     """The middle and the count of each finite bin that is not empty, in rising order."""
-    top_bits = torch.arange(BINS, dtype=torch.int32) - BINS // 2
+    top_bits = torch.arange(BINS, dtype=torch.int32, device=counts.device) - BINS // 2
     middles = (top_bits * BINS + BINS // 2).view(torch.float32).double()
     filled = (counts > 0) & middles.isfinite()
     values, order = middles[filled].sort()
@@ -45,15 +47,24 @@ def percentile_range(counts: Tensor, span: Tensor, percentile: float) -> Tensor:
 def mse_range(counts: Tensor, span: Tensor, fmt: ActivationFormat) -> Tensor:
     """The part of ``span`` over which the grid has the least squared error."""
     values, weights = filled_bins(counts)
-    shrink = torch.logspace(0, -2, _SHRINK_CANDIDATES, dtype=torch.float64)
-    best = span.double()
-    # One end at a time, since activations are often lopsided. A symmetric grid has only one width.
-    for ends in [(0, 1)] if fmt.symmetric else [(1,), (0,), (1,)]:
-        candidates = best.repeat(len(shrink), 1)
-        for end in ends:
-            candidates[:, end] = span[end] * shrink
-        best = candidates[_squared_errors(values, weights, candidates, fmt).argmin()]
+    best = cheapest_part(
+        span, fmt, _SHRINK_CANDIDATES, lambda spans: _squared_errors(values, weights, spans, fmt)
+    )
     return best.to(span.dtype).clamp(span[0], span[1])
+
+
+def cheapest_part(
+    span: Tensor, fmt: ActivationFormat, tries: int, costs: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The part of ``span`` that costs least, with so many ``tries`` for each end. In float64."""
+    shrink = torch.logspace(0, -2, tries, dtype=torch.float64, device=span.device)
+    best = span = span.double()
+    # One end at a time, since activations are often lopsided. A symmetric grid has only one width.
+    for ends in [[0, 1]] if fmt.symmetric else [[1], [0], [1]]:
+        candidates = best.repeat(tries, 1)
+        candidates[:, ends] = span[ends] * shrink[:, None]
+        best = candidates[costs(candidates).argmin()]
+    return best
 
 
 def _squared_errors(

@@ -67,7 +67,6 @@ def equalize(
 def _sharing_an_input(
     runs: Runs, layers: Mapping[str, Layer], channels: Mapping[str, Channels]
 ) -> list[list[Layer]]:
-    """A format with an exponent has the same relative error at any size, and gains nothing."""
     nodes, groups = runs.plan.graph.nodes, defaultdict(list)
     for name, layer in layers.items():
         if name in channels:
@@ -82,6 +81,7 @@ def _sharing_an_input(
 
 
 def _has_even_steps(layer: Layer) -> bool:
+    """A format with an exponent has the same relative error at any size, and gains nothing."""
     number = layer.site.format.number
     return isinstance(number, Integer) or number.bits < 8
 

@@ -76,8 +76,7 @@ def layers_of(root: Root) -> dict[str, Layer]:
     for key, op in plan.ops.items():
         if op.weight is not None:
             calls[op.weight].append(key)
-    owners = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
-    readers = _readers(plan)
+    owners, readers = names_per_parameter(root), _readers(plan)
     sources = Counter(_identity(root, each.expression) for site in calls for each in site.sources)
     found = {}
     for site, keys in calls.items():
@@ -95,11 +94,14 @@ def layers_of(root: Root) -> dict[str, Layer]:
         found[site.name] = Layer(site, tuple(keys), layer, slot, _bias(root, site, keys))
     used = Counter(layer.bias for layer in found.values())
     return {
-        name: layer
-        if used[layer.bias] == 1
-        else Layer(layer.site, layer.keys, layer.op, layer.slot, None)
+        name: layer if used[layer.bias] == 1 else replace(layer, bias=None)
         for name, layer in found.items()
     }
+
+
+def names_per_parameter(root: Root) -> Counter[int]:
+    """By the parameter's ``id``. One with several names cannot be changed for just one of them."""
+    return Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
 
 
 def _identity(root: Root, expression: object) -> object:

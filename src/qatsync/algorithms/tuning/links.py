@@ -6,7 +6,6 @@ Scaling a channel at the module then does the same as scaling it at the layers, 
 same gradient, and one backward pass shows all such pairs. Real factors then put each to the test.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,7 +18,7 @@ from qatsync.algorithms.output_error import Outputs
 from qatsync.algorithms.trials import culprits
 from qatsync.algorithms.tuning import matrices
 from qatsync.algorithms.tuning.edits import Edits
-from qatsync.algorithms.tuning.layers import Layer
+from qatsync.algorithms.tuning.layers import Layer, names_per_parameter
 from qatsync.algorithms.tuning.runs import Onlooker, Runs
 from qatsync.capture.preserve import modes_kept, untouched
 from qatsync.distributed import shards
@@ -48,8 +47,7 @@ class Producer(NamedTuple):
 
 
 def producers(runs: Runs, layers: Mapping[str, Layer]) -> list[Producer]:
-    root = runs.root
-    owners = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
+    root, owners = runs.root, names_per_parameter(runs.root)
     axes = {each.slot.key: each.site.axis for each in layers.values() if each.slot}
     # An adapter that is off now would not be scaled with its layer.
     adapted = {inner for each in filter(is_adapter, root.modules()) for inner in each.modules()}
@@ -155,12 +153,17 @@ def true_links(
     """Those that leave the outputs alone. Large factors show up a clamp that the data missed."""
     if not links:
         return {}
-    exact = _in_both_modes(runs, _Scaling({}))
+    # A product can change a tensor's layout, and with it a GPU's kernel, so every run has them all.
+    ones = {
+        layer.name: torch.ones(producer.width, device="cpu")
+        for index, producer in links.items()
+        for layer in groups[index]
+    }
+    exact = _in_both_modes(runs, _Scaling(ones))
     by_name = {producer.module: index for index, producer in links.items()}
 
     def effect(names: tuple[str, ...]) -> float:
-        before = edits.snapshot()
-        undoing: dict[str, Tensor] = {}
+        before, undoing = edits.snapshot(), dict(ones)
         try:
             for index in map(by_name.__getitem__, names):
                 factors = 2.0 ** (2 + torch.arange(links[index].width, device="cpu") % 4)

@@ -58,12 +58,9 @@ def least_harmful(site: ActivationSite, counts: Tensor, span: Tensor, weights: T
     values[0], values[-1] = span  # the outermost bins are known exactly
     reach = _next_extremes(values, counts).clamp(*site.limits)
     values, counts = torch.cat([values, reach]), torch.cat([counts, counts.new_ones(2)])
-    shrink, best = torch.logspace(0, -2, _CANDIDATES, dtype=torch.float64, device="cpu"), reach
-    # One end at a time. A symmetric grid has only one width.
-    for ends in [[0, 1]] if site.format.symmetric else [[1], [0], [1]]:
-        candidates = best.repeat(_CANDIDATES, 1)
-        candidates[:, ends] = reach[ends] * shrink[:, None]
-        best = candidates[(_harm(site, values, candidates, weights) @ counts).argmin()]
+    best = histogram.cheapest_part(
+        reach, site.format, _CANDIDATES, lambda spans: _harm(site, values, spans, weights) @ counts
+    )
     return best.to(span.dtype)
 
 

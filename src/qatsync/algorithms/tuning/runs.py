@@ -36,8 +36,7 @@ class Runs:
         self.given, self.model, self.root, self.tuning = model, unwrap(model), root, tuning
         self.vocabularies = vocabularies(root)
         self.workers, self.device = root._qatsync.workers, root.qatsync_ranges.device
-        self.is_first = not self.workers.together or self.workers.index == 0
-        self.progress = Progress(shown and self.is_first)
+        self.progress = Progress(shown and (not self.workers.together or self.workers.index == 0))
         self.seed = 0  # of the batch that is running
         self._sharded = shards.has_shards(root)
         self._samples: dict[int, Batch] = {}
