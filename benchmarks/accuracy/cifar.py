@@ -9,11 +9,11 @@ from qatsync.train.checkpoint import Description
 from qatsync.train.data import folder
 from qatsync.train.data.feed import Feed
 from qatsync.train.data.splits import hold_out
-from qatsync.train.graph import GraphedStep
 from qatsync.train.settings import Settings
 
 HOLDOUT = 2500  # training images that no model trains on, to choose settings with
 TEMPERATURE = 4.0
+_WARM_UP_STEPS = 3
 
 
 def create(description):
@@ -66,17 +66,43 @@ def fit(step, optimizers, batches, steps):
     for group in groups:
         group.setdefault("peak", group["lr"].item())
 
-    def one(given):
-        step(given[0].images)
+    def one(images):
+        step(images)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 
-    run = GraphedStep(one, print) if DEVICE == "cuda" else one
+    run = Graphed(one) if DEVICE == "cuda" else one
     for index, batch in batches:
         for group in groups:
             group["lr"].fill_(group["peak"] * rate(index, steps))
-        run([batch])
+        run(batch.images)
+
+
+class Graphed:
+    """Replays a whole step on images of one shape, once a few have made the optimizer's state."""
+
+    def __init__(self, step):
+        self.step, self.calls = step, 0
+        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def __call__(self, images):
+        self.calls += 1
+        if self.calls <= _WARM_UP_STEPS:
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                self.step(images)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return
+        if self.calls == _WARM_UP_STEPS + 1:
+            self.images = images.clone()
+            # The loader's threads may pin memory meanwhile.
+            with torch.cuda.graph(
+                self.graph, stream=self.stream, capture_error_mode="thread_local"
+            ):
+                self.step(self.images)
+        self.images.copy_(images)
+        self.graph.replay()
 
 
 def adam(parameters, lr):

@@ -25,10 +25,13 @@ class Task(NamedTuple):
     score: Callable  # of a model or a loaded file; returns a dict of figures
 
 
-def load(name, data, batches=None, tests=None):
-    """``batches`` and ``tests`` limit the batches to tune on, and those to score on."""
+def load(name, data, batches=None, tests=None, sample=0):
+    """``batches`` and ``tests`` limit the batches to tune on, and those to score on.
+
+    Each ``sample`` has other data to tune on.
+    """
     make = {"distilbert": _sentences, "smollm2": _text}.get(name, _photos)
-    return make(diagnosis.MODELS[name], data, batches, tests)
+    return make(diagnosis.MODELS[name], data, batches, tests, sample)
 
 
 def _agreement(model, inputs, call):
@@ -45,7 +48,7 @@ def _agreement(model, inputs, call):
     return exact, score
 
 
-def _photos(repo, data, batches, tests):
+def _photos(repo, data, batches, tests, sample):
     """Batches of 16. By default 160 photos are tuned on, and the other 340 scored."""
     import timm
     from PIL import Image
@@ -53,7 +56,7 @@ def _photos(repo, data, batches, tests):
     model = timm.create_model(f"hf_hub:{repo}", pretrained=True).to(DEVICE).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     paths = sorted(data.glob("imagenet-sample/*/*"))
-    order = torch.randperm(len(paths), generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(len(paths), generator=torch.Generator().manual_seed(sample))
 
     def read(numbers):
         return torch.stack([transform(Image.open(paths[n]).convert("RGB")) for n in numbers])
@@ -64,8 +67,11 @@ def _photos(repo, data, batches, tests):
     return Task(model, [read(part).to(DEVICE) for part in parts[:count]], lambda m: score(m)[1])
 
 
-def _sentences(repo, data, batches, tests):
-    """Batches of 16 training sentences, by default 20. The score is on the dev split."""
+def _sentences(repo, data, batches, tests, sample):
+    """Batches of 16 training sentences, by default 20. The score is on the dev split.
+
+    ``train_error`` is that on the training split's last sentences of 12 or more words.
+    """
     import transformers
 
     auto = transformers.AutoModelForSequenceClassification
@@ -86,19 +92,25 @@ def _sentences(repo, data, batches, tests):
 
     dev = by_length(read("dev")[: tests and 16 * tests])
     labels = torch.tensor([int(label) for _, label in dev], device=DEVICE)
-    exact, agreement = _agreement(model, batched(dev), lambda m, inputs: m(**inputs)["logits"])
+    train, count = read("train"), 16 * (batches or 20)
+    others = by_length([row for row in train if len(row[0].split()) >= 12][-16 * (tests or 20) :])
+    (exact, on_dev), (_, on_others) = (
+        _agreement(model, batched(rows), lambda m, inputs: m(**inputs)["logits"])
+        for rows in (dev, others)
+    )
 
     def accuracy(logits):
         return 100 * (logits.argmax(1) == labels).float().mean().item()
 
     def score(other):
-        logits, figures = agreement(other)
+        logits, figures = on_dev(other)
+        figures["train_error"] = on_others(other)[1]["error"]
         return {"float": accuracy(exact), "accuracy": accuracy(logits), **figures}
 
-    return Task(model, batched(by_length(read("train")[: 16 * (batches or 20)])), score)
+    return Task(model, batched(by_length(train[sample * count :][:count])), score)
 
 
-def _text(repo, data, batches, tests):
+def _text(repo, data, batches, tests, sample):
     """Batches of 512 tokens of the validation text, by default 64.
 
     Perplexity follows llama-perplexity: the second halves of the test text's first 16 chunks.
@@ -114,7 +126,8 @@ def _text(repo, data, batches, tests):
         text = (data / f"wikitext-2/{split}.txt").read_text(encoding="utf-8")
         ids = tokenize(text[: None if spread else 8 * count * _TOKENS], verbose=False).input_ids
         step = len(ids) // count if spread else _TOKENS
-        return torch.tensor([ids[n * step :][:_TOKENS] for n in range(count)], device=DEVICE)
+        starts = (n * step + spread * sample * _TOKENS for n in range(count))
+        return torch.tensor([ids[start:][:_TOKENS] for start in starts], device=DEVICE)
 
     @torch.no_grad()
     def perplexity(other, test):

@@ -9,6 +9,7 @@
 
 import argparse
 import copy
+import itertools
 import time
 from pathlib import Path
 
@@ -61,12 +62,13 @@ def main():
     parser.add_argument("--tool", nargs="+", default=["tune"], choices=TOOLS)
     parser.add_argument("--batches", type=int, help="to tune on")
     parser.add_argument("--tests", type=int, help="batches to score on")
+    parser.add_argument("--sample", nargs="+", type=int, default=[0], help="of data to tune on")
     parser.add_argument("--export", action="store_true", help="score the file on ONNX Runtime")
     args = parser.parse_args()
-    for name in args.models:
-        task = tasks.load(name, args.data, args.batches, args.tests)
+    for name, sample in itertools.product(args.models, args.sample):
+        task = tasks.load(name, args.data, args.batches, args.tests, sample)
         for case in combinations(args, "recipe", "tool"):
-            say(model=name, **case, **measure(task, **case, export=args.export))
+            say(model=name, sample=sample, **case, **measure(task, **case, export=args.export))
 
 
 if __name__ == "__main__":
