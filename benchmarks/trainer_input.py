@@ -80,7 +80,8 @@ def main():
     for name, step in times.items():
         print(f"{name:<16}{1000 * step:8.2f} ms a step{size / step:10.0f} images/s")
     print(f"real / synthetic rate: {times['synthetic data'] / times['real data']:.0%}")
-    print(f"CUDA graph: {bool(job.stepper.graphs and job.stepper.graphs.recordings())}")
+    replays = bool(job.stepper.graphs and job.stepper.graphs.recordings())
+    print(f"CUDA graph: {'the whole step' if job.stepper.captured else replays and 'the model'}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 import pytest
 
+from qatsync.train.captured_step import CapturedStep
+from qatsync.training.cuda_graphs.recording import Recording
 from tests.train.helpers import make_folder, train
 
 
@@ -15,3 +17,16 @@ def finished(data, tmp_path_factory):
     output = tmp_path_factory.mktemp("finished")
     train(data, output, "--float-epochs 6 --float-lr 0.1 --lr 0.01")
     return output
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The class of each CUDA graph that was replayed."""
+    seen = []
+
+    def noted(replay):
+        return lambda graph, call: (seen.append(type(graph)), replay(graph, call))[1]
+
+    for kind in Recording, CapturedStep:
+        monkeypatch.setattr(kind, "replay", noted(kind.replay))
+    return seen

@@ -16,6 +16,9 @@ from qatsync import cli
 
 CLASSES = ("blue", "green", "red")
 MODELS = "tests.train.helpers"
+# Each epoch ends on a smaller batch, and each of QAT's freezes something more.
+PHASES = """--cache-dataset --float-epochs 1 --epochs 3 --num-observer-update-epochs 2
+    --num-batch-norm-update-epochs 1 --lr-scheduler cosine --global-batch-size 6 --lr 0.01"""
 
 
 def tiny(num_classes, dropout=0.2):

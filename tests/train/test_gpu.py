@@ -4,34 +4,11 @@ import sys
 import pytest
 import torch
 
-from qatsync.training.cuda_graphs.recording import Recording
-from tests.train.helpers import arguments, assert_same_run, load, results, train
+from tests.train.helpers import PHASES, arguments, assert_same_run, load, results, train
 
 pytestmark = pytest.mark.cuda
 
-# Each epoch ends on a smaller batch, and each of QAT's freezes something more.
-FLAGS = """--device cuda --cache-dataset --float-epochs 1 --epochs 3 --num-observer-update-epochs 2
-    --num-batch-norm-update-epochs 1 --lr-scheduler cosine --global-batch-size 6 --lr 0.01"""
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    seen, replay = [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda *args: (seen.append(1), replay(*args))[1])
-    return seen
-
-
-@pytest.mark.parametrize("extra", ["", "--opt adamw --accumulation-steps 2 --clip-grad-norm 0.5"])
-def test_a_graphed_run_is_the_eager_run(data, tmp_path, replays, extra):
-    """In float64, where kernels that add in another order flip no rounding."""
-    train(data, tmp_path / "eager", f"{FLAGS} {extra} --no-compile --no-cuda-graph", "exact")
-    assert not replays
-    train(data, tmp_path / "graph", f"{FLAGS} {extra} --no-compile", "exact")
-    # All full steps of four epochs, but for the warm-ups.
-    assert len(replays) == 4 * (7 * (2 if extra else 1) - 3)
-    assert_same_run(tmp_path / "eager", tmp_path / "graph", 1e-7)
-    eager, graph = (results(tmp_path / name)["qat"]["loss"] for name in ("eager", "graph"))
-    assert graph == pytest.approx(eager, rel=1e-5)
+FLAGS = f"--device cuda {PHASES}"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Optimizers, and learning rates as a function of where the run stands."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -8,20 +9,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qatsync.train.settings import Settings
+from qatsync.training.cuda_graphs import device as graph_device
+
+
+def can_be_captured(settings: Settings, device: torch.device) -> bool:
+    """With fp16, fused SGD would leave its momentum uninitialised when the first step overflows."""
+    return device.type == graph_device.TYPE and settings.amp != "fp16"
 
 
 def create(model: nn.Module, settings: Settings, device: torch.device) -> Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     options: dict[str, Any] = {"lr": 0.0, "weight_decay": settings.weight_decay}
-    # With fp16, fused SGD would leave its momentum uninitialised when the first step overflows.
-    if device.type == "cuda" and settings.amp != "fp16":
-        options["fused"] = True
+    fused = can_be_captured(settings, device)
+    if fused:  # in a tensor, the rate can change under a CUDA graph
+        options.update(lr=torch.zeros((), device=device), fused=True)
     if settings.opt == "adamw":
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p.dim() > 1]},
             {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        return torch.optim.AdamW(groups, **options)
+        # The steps before a capture are meant to run without one.
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+        return torch.optim.AdamW(groups, capturable=fused, **options)
     nesterov = settings.opt == "sgd_nesterov"
     return torch.optim.SGD(parameters, momentum=settings.momentum, nesterov=nesterov, **options)
 
@@ -58,7 +67,10 @@ def _fits(optimizer: Optimizer, states: Any) -> bool:
 
 def set_rate(optimizer: Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
 
 
 def rate(settings: Settings, phase: str, start: float, end: float) -> float:

@@ -15,11 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qatsync
 from qatsync.train import optim
+from qatsync.train.captured_step import CapturedStep
 from qatsync.train.classifier import logits
 from qatsync.train.data.feed import Batch
 from qatsync.train.settings import Settings
 from qatsync.train.world import World
+from qatsync.training.cuda_graphs import device as graph_device
+from qatsync.training.cuda_graphs.call import Call
 from qatsync.training.cuda_graphs.graphs import CudaGraphs
+from qatsync.training.cuda_graphs.refusal import NotReplayable
 
 _AMP = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Compiling takes minutes for each phase, and saves some milliseconds in each step.
@@ -54,6 +58,9 @@ class Stepper:
         self._fast = torch.compile(model, dynamic=False) if compiles else model
         self.scaler = torch.amp.GradScaler(device.type, enabled=settings.amp == "fp16")
         self.graphs = self._new_graphs()
+        self.captured: CapturedStep | None = None
+        # DDP's hooks need their Python, so with several workers the graphs end before them.
+        self._captures_steps = world.size == 1 and optim.can_be_captured(settings, device)
         self.teacher: nn.Module | None = None
         self.optimizer = optim.create(model, settings, device)
         # Loss, correct answers and images, kept on the device so that no step waits for it.
@@ -78,17 +85,45 @@ class Stepper:
         less than compiling and capturing for shapes that come once an epoch.
         """
         optim.set_rate(self.optimizer, rate)
-        self._step(self._usual_loss if usual else partial(self._loss, self._model), batches, size)
+        if not usual:
+            self._step(partial(self._loss, self._model), batches, size)
+        elif not (self._captures_steps and self._replay(batches, size)):
+            self._step(self._usual_loss, batches, size)
 
     def new_optimizer(self) -> None:
         """For a new phase, whose loss may be another."""
         self.optimizer = optim.create(self._model, self._settings, self._world.device)
-        self.graphs = self._new_graphs()
+        self.graphs, self.captured = self._new_graphs(), None
 
     def _new_graphs(self) -> CudaGraphs | None:
-        if not (self._settings.cuda_graph and self._world.device.type == "cuda"):
+        if not (self._settings.cuda_graph and self._world.device.type == graph_device.TYPE):
             return None
         return CudaGraphs(self._model, warn=lambda why: self._say(f"No CUDA graph, because {why}"))
+
+    def _replay(self, batches: list[Batch], size: int) -> bool:
+        """Whether a graph of the whole step has taken it."""
+        call = Call((batches, size), {}, self._totals.device)
+        if self.captured is None or not self.captured.fits(call):
+            self.captured = None  # its memory is free for the next
+            self.captured = self._capture(call)
+        if self.captured is not None:
+            self.captured.replay(call)
+        return self.captured is not None
+
+    def _capture(self, call: Call) -> CapturedStep | None:
+        """It takes the place of the model's own graphs, once those have shown that it can."""
+        if self.graphs is None or (snapshot := self.graphs.vouch()) is None:
+            return None
+        self.graphs = self._new_graphs()
+        gc.collect()  # the old ones hold the memory of a step
+        step = partial(self._step, partial(self._loss, self._fast))
+        try:
+            return CapturedStep(step, call, snapshot)
+        except NotReplayable as reason:
+            self._captures_steps = False
+            self.optimizer.zero_grad()  # a capture leaves gradients without values
+            self._say(f"The optimizer stays outside the CUDA graph, because {reason}")
+            return None
 
     def take_totals(self) -> list[float]:
         """Loss, correct answers and images on all workers since the last call."""

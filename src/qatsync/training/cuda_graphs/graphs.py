@@ -160,6 +160,11 @@ class CudaGraphs:
     def recordings(self) -> list[Recording]:
         return [recording for shape in self._shapes.values() for recording in shape.recordings]
 
+    def vouch(self) -> Snapshot | None:
+        """The model's state, if it is one in which the model has been audited and captured."""
+        snapshot = self._snapshot
+        return snapshot if snapshot and self.recordings() and snapshot.change() is None else None
+
     def _make_room(self) -> bool:
         """Whether another graph may be captured, if need be in the place of a long idle one."""
         if len(self.recordings()) >= self._max_graphs:

@@ -21,6 +21,26 @@ Gradients = Sequence[Tensor | None]
 Program = list[Callable[[], object]]  # replays of graphs, with any collectives between them
 
 
+@contextmanager
+def capturing(capturer: device.Capturer) -> Iterator[Program]:
+    """The program is whole once the block has ended."""
+    program: Program = []
+
+    def cut(collective: Callable[[], object]) -> None:
+        program.extend([capturer.end().replay, collective])
+        capturer.begin()
+
+    with capturer.on_own_stream(), _graph_breaks.handled_by(cut):
+        capturer.begin()
+        try:
+            yield program
+        except BaseException:
+            with suppress(RuntimeError):  # the first error says more
+                capturer.end()
+            raise
+        program.append(capturer.end().replay)
+
+
 class Recording:
     """Capturing runs no kernel, so the call that it was made from must still be replayed.
 
@@ -56,7 +76,7 @@ class Recording:
         # With hooks, autograd does not mind that each replay writes to what it has saved.
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             try:
-                with self._capturing() as self._forward:
+                with capturing(self._capturer) as self._forward:
                     self._output = call.run(forward, self._inputs)
             finally:
                 torch.clear_autocast_cache()  # its casts of the aliases are the graph's memory
@@ -90,7 +110,7 @@ class Recording:
             self._reach = [_leaves_among(_nodes_behind([output])) for output in self._outputs]
         if wanted:
             no_autocast = torch.autocast(self._snapshot.device.type, enabled=False)
-            with no_autocast, self._capturing() as self._backward:
+            with no_autocast, capturing(self._capturer) as self._backward:
                 self._gradients = self._differentiate(self._given)
 
     def _check_zeros_are_harmless(self, used: set[int], able: set[int]) -> None:
@@ -98,25 +118,6 @@ class Recording:
         needed, all_nodes = (_nodes_behind([self._outputs[i] for i in s]) for s in (used, able))
         if any(type(node).__name__ != "AccumulateGrad" for node in all_nodes - needed):
             raise NotReplayable("it has compiled parts, and an output that the loss leaves out")
-
-    @contextmanager
-    def _capturing(self) -> Iterator[Program]:
-        capturer = self._capturer
-        program: Program = []
-
-        def cut(collective: Callable[[], object]) -> None:
-            program.extend([capturer.end().replay, collective])
-            capturer.begin()
-
-        with capturer.on_own_stream(), _graph_breaks.handled_by(cut):
-            capturer.begin()
-            try:
-                yield program
-            except BaseException:
-                with suppress(RuntimeError):  # the first error says more
-                    capturer.end()
-                raise
-            program.append(capturer.end().replay)
 
     def _differentiate(self, given: Gradients) -> Gradients:
         """The gradient of each source, by the autograd graph that the capture has built."""
