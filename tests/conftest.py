@@ -9,6 +9,8 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
+
 # The models are tiny and the tests run side by side, so more threads only contend.
 torch.set_num_threads(1)
 

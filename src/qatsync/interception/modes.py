@@ -2,10 +2,12 @@
 
 import itertools
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -47,6 +49,42 @@ def call_under(
         return function(*args, **kwargs)
     finally:
         _swap(outer)
+
+
+class _ThisThread(threading.local):
+    resting: Any = None
+
+
+_this_thread = _ThisThread()
+
+
+def resting() -> Any:
+    """The running module's mode, if ``call_resting`` has taken it off the stack."""
+    return None if torch.compiler.is_compiling() else _this_thread.resting
+
+
+def is_inside_a_forward() -> bool:
+    return current() is not None or resting() is not None
+
+
+def call_resting(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``function`` without the top mode. Whoever needs that back calls ``call_woken``."""
+    before, mode = _this_thread.resting, private.pop_mode()
+    _this_thread.resting = mode
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _this_thread.resting = before
+        private.push_mode(mode)
+
+
+def call_woken(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mode, _this_thread.resting = _this_thread.resting, None
+    private.push_mode(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _this_thread.resting = private.pop_mode()
 
 
 def _swap(mode: ModuleMode) -> None:

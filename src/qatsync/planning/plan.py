@@ -91,6 +91,11 @@ class Plan(Shared):
         """Whether no op quantizes an activation, or folds a norm."""
         return all(op == OpPlan(op.name, weight=op.weight) for op in self.ops.values())
 
+    @cached_property
+    def has_norms(self) -> bool:
+        """Whether it has a batch norm, also a frozen one that is spelled as arithmetic."""
+        return any(key.kind == "batch_norm" or op.fold for key, op in self.ops.items())
+
     @property
     def learns_scales(self) -> bool:
         return bool(self.clips) or any(site.format.learned for site in self.sites)

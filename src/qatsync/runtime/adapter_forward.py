@@ -27,6 +27,8 @@ def run(
     ``plan`` is that of the layer inside.
     """
     outer = modes.current()
+    if outer is None and modes.resting() is not None:
+        return modes.call_woken(run, layer, root, plan, name, shadowed, *args, **kw)
     parent = outer if isinstance(outer, Frame) and outer.root is root else None
     state = root._qatsync if parent is None else parent.state
     must_unmerge = layer.disable_adapters and layer.merged
@@ -61,7 +63,7 @@ def merge_apart(
 ) -> Any:
     """``merge`` of an adapter that was trained beside the rounded weight, and not inside it."""
     # An adapter that merges in each forward, as attention's does, has been trained that way.
-    is_by_hand = modes.current() is None and root._qatsync.quantizer is not None
+    is_by_hand = not modes.is_inside_a_forward() and root._qatsync.quantizer is not None
     plans = (vars(m)[MARK].args[2] for m in layer.modules() if is_prepared(m))
     if is_by_hand and any(map(_is_quantized, plans)):
         kind = type(layer)

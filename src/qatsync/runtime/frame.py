@@ -70,6 +70,8 @@ class Frame(ModuleCall):
         if self.compiled is not None:
             func = self.compiled.sums.next_op(op.kind, func)
         if type(op) is BatchNorm:
+            if not torch.compiler.is_compiling() and self.gpu is not None:
+                self.gpu.met_a_norm = True
             bound, plan = op.bind(args, kwargs)[0], self._next_plan(op)
             output = batch_norm.run(self, plan, bound)
             output = output if plan is None else self.quantize(plan.output, output)

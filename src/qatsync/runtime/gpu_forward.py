@@ -21,6 +21,9 @@ from qatsync.runtime.statistics_backup import Buffers, StatisticsBackup
 
 _DATA_ACCESS = frozenset({Tensor.data.__get__, Tensor.data.__set__})  # type: ignore[attr-defined]
 
+# Every op is watched in the first forwards, and then in one of so many. See unwatched.py.
+_WATCHED_FIRST, _WATCHED_ONE_IN = 3, 17
+
 
 class _Memory(NamedTuple):
     """What a forward leaves for the next. None of it refers to a module."""
@@ -28,6 +31,7 @@ class _Memory(NamedTuple):
     schedule: Schedule | None
     norms: list[Buffers]
     launchers: dict[Any, Any]
+    forwards: int
 
 
 _last: weakref.WeakKeyDictionary[Root, _Memory] = weakref.WeakKeyDictionary()
@@ -61,11 +65,16 @@ class GpuForward:
 
     def __init__(self, root: Root) -> None:
         state, ranges = root._qatsync, root.qatsync_ranges
-        schedule, norms, launchers = _last.get(root) or _Memory(None, [], {})
+        schedule, norms, launchers, self._number = _last.get(root) or _Memory(None, [], {}, 0)
         self._root, self._device_type = root, ranges.device.type
         self.weights, self.statistics = Lookahead(root, schedule), StatisticsBackup(norms, ranges)
         self.has_own_statistics = not (state.workers.together or state.frozen_batch_norm)
         self.counts: list[Tensor] = []  # of the norms that have run and are yet to count that
+        # Norms are folded across modules, and weights rounded ahead must see each write.
+        needs_every_op = state.plan.has_norms or schedule is None or bool(schedule.batches)
+        is_due = self._number < _WATCHED_FIRST or self._number % _WATCHED_ONE_IN == 0
+        self.met_a_norm = False  # perhaps one that the plan lacks, which is synced all the same
+        self.watches = needs_every_op or is_due
         pending = None if state.frozen_ranges else root._qatsync_pending
         self.sites = kernels("eager_sites").EagerSites(ranges, pending, launchers)
 
@@ -98,4 +107,5 @@ class GpuForward:
         self.statistics.restore()
         self.weights.close()
         schedule = self.weights.next_schedule()
-        _last[self._root] = _Memory(schedule, self.statistics.asked, self.sites.launchers)
+        number = 0 if self.met_a_norm else self._number + 1
+        _last[self._root] = _Memory(schedule, self.statistics.asked, self.sites.launchers, number)

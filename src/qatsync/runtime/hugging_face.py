@@ -56,7 +56,7 @@ def get_output_embeddings(
     model: nn.Module, root: Root, _: ModulePlan, name: str, shadowed: Any, /
 ) -> Any:
     head = original(model, name, shadowed)()
-    if modes.current() is not None:  # the model's own forward, which calls its head
+    if modes.is_inside_a_forward():  # the model's own forward, which calls its head
         return head
     if (frame := _head_frame(root, head)) is None or not _is_in_another_forward(root):
         return head
