@@ -1,5 +1,4 @@
 import functools
-import sys
 import warnings
 
 import pytest
@@ -37,10 +36,3 @@ def ship(path):
         return qatsync.load(path)
 
     return ship
-
-
-@pytest.fixture
-def openvino(monkeypatch):
-    # Importing OpenVINO's converter would send a usage report.
-    monkeypatch.setitem(sys.modules, "openvino.tools.ovc", None)
-    return pytest.importorskip("openvino")

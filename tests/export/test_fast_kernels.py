@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from qatsync import Activations, Recipe, Weights
 from qatsync.exporters.onnx import alignment
 from qatsync.exporters.onnx.timing import Timed
+from tests.export import on_openvino
 from tests.export.helpers import (
     FLOAT_LAYERS,
     Net,
@@ -84,7 +85,7 @@ def _between(function):
     return Net(lambda net, x: net.last(function(net.first(x))), **layers)
 
 
-def test_a_silu_is_one_kernel_that_other_runtimes_can_read(ship, path, openvino):
+def test_a_silu_is_one_kernel_that_other_runtimes_can_read(ship, path):
     model = calibrated(_between(F.silu), X, NEWER)
     file = ship(model, X)
     assert_lockstep(path, model, X)
@@ -94,10 +95,9 @@ def test_a_silu_is_one_kernel_that_other_runtimes_can_read(ship, path, openvino)
     plain = onnx.inliner.inline_local_functions(onnx.load(path))
     assert {node.domain for node in plain.graph.node} == {""}
     expected, step = file(X), 0.02 * file(X).abs().max()
-    for proto in (plain, onnx.load(path)):
-        graph = openvino.Core().read_model(proto.SerializeToString())
-        run = openvino.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-        assert (torch.from_numpy(run(X.numpy())[0]) - expected).abs().max() < step
+    onnx.save(plain, inlined := path.with_name("inlined.onnx"))
+    for each in (inlined, path):
+        assert (torch.from_numpy(on_openvino.run(each, X)[0]) - expected).abs().max() < step
 
 
 @pytest.mark.parametrize(("factors", "resizes"), [((2, 4), 0), ((3, 1.5), 1)])

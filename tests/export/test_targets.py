@@ -8,6 +8,7 @@ from onnx import numpy_helper
 from torch import nn
 
 from tests import models
+from tests.export import on_openvino
 from tests.export.helpers import (
     Net,
     assert_lockstep,
@@ -81,16 +82,14 @@ def test_the_top_codes_do_not_saturate(target, ship, path):
     assert kernels(path).keys() >= {"QGemm", "QLinearConv"}
 
 
-def test_openvino_runs_the_default_target_on_integers(ship, path, openvino):
+def test_openvino_runs_the_default_target_on_integers(ship, path):
     model, x = _cnn("onnxruntime")
     ship(model, x)
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    compiled = openvino.Core().compile_model(path, "CPU", options)
-    assert models.relative_error(torch.from_numpy(compiled(x.numpy())[0]), call(model, x)) < 0.01
-    ops = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
-    layers = [op for op in ops if op["layerType"].astype(str) in ("Convolution", "FullyConnected")]
+    output, ops = on_openvino.run(path, x)
+    assert models.relative_error(torch.from_numpy(output), call(model, x)) < 0.01
+    layers = [precision for kind, precision in ops if kind in ("Convolution", "FullyConnected")]
     assert len(layers) >= 4
-    assert {op["runtimePrecision"].astype(str) for op in layers} <= {"u8", "i8"}
+    assert set(layers) <= {"u8", "i8"}
 
 
 def test_the_tensorrt_graph_follows_its_rules(ship, path):
