@@ -5,6 +5,8 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import qatsync
+from qatsync.capture.graph import Layer
+from qatsync.planning.summary import Summary
 from tests.model.helpers import Net, images
 from tests.models import KINDS, Residual
 
@@ -64,6 +66,28 @@ def test_position_tables_are_not_listed():
     kind = KINDS["vit"]
     left = qatsync.summary(qatsync.prepare(kind.build(), kind.example())).left_in_float
     assert set(left.values()) == {BOTH}
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        (["h.0.attn:mm", "h.0.gate:mm", "h.1.attn:mm"], ["h.{0-1}.attn:mm", "h.0.gate:mm"]),
+        ([f"{n}:conv" for n in (10, 0, 2, 3, 9, 11)], ["{0,2-3,9-11}:conv"]),
+        (["s.0.b.0.w", "s.0.b.1.w", "s.1.b.0.w", "s.1.b.1.w"], ["s.{0-1}.b.{0-1}.w"]),
+        (["s.0.b.0.w", "s.0.b.1.w", "s.1.b.0.w"], ["s.0.b.{0-1}.w", "s.1.b.0.w"]),
+        (["fc1:mm", "fc2:mm", ":mm#1", ":mm#2"], ["fc1:mm", "fc2:mm", ":mm#1", ":mm#2"]),
+        ([":mm", "0:mm", "1:mm"], [":mm", "{0-1}:mm"]),
+    ],
+)
+def test_repeated_blocks_print_as_one_row(names, rows):
+    summary = Summary(tuple(Layer(name, 1, "why") for name in names))
+    assert [line.split()[0] for line in str(summary).splitlines()[2:]] == rows
+    assert list(summary.left_in_float) == names
+
+
+def test_blocks_with_other_reasons_keep_their_rows():
+    summary = Summary(tuple(Layer(f"{n}:conv", 1, why) for n, why in enumerate("aba")))
+    assert str(summary).split()[-4:] == ["{0,2}:conv", "a", "1:conv", "b"]
 
 
 def test_printing():

@@ -1,6 +1,7 @@
 """What is quantized, what is not, and why."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from qatsync.capture.graph import Graph, Key, Layer, module_of, op_name
@@ -9,6 +10,7 @@ from qatsync.planning.experts import is_stack
 
 _KEPT = "the recipe keeps it in float"
 _ELEMENTWISE = ("add", "cat", "mul", "repeat", "sub")
+_INDEX = re.compile(r"(?<![^.])\d+(?=[.:])")  # a module's place in a list of blocks
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,41 @@ class Summary:
             f"{len(self.layers) - len(left)} layers are quantized, with "
             f"{self.quantized_share:.1%} of the multiply-accumulates."
         ]
-        if left:
-            width = max(map(len, left))
-            lines += ["Left in float:", *(f"  {name:{width}}  {why}" for name, why in left.items())]
+        if rows := collapsed(left):
+            width = max(map(len, rows))
+            lines += ["Left in float:", *(f"  {name:{width}}  {why}" for name, why in rows.items())]
         return "\n".join(lines)
+
+
+def collapsed(reasons: Mapping[str, str]) -> dict[str, str]:
+    """One row, such as ``layers.{0-29}.attn``, for the same reason in repeated blocks."""
+    rows = list(reasons.items())
+    deepest = max((len(_INDEX.findall(name)) for name in reasons), default=0)
+    for level in reversed(range(deepest)):
+        rows = _joined(rows, level)
+    return dict(rows)
+
+
+def _joined(rows: Sequence[tuple[str, str]], level: int) -> list[tuple[str, str]]:
+    """Join the rows that differ only in one of their names' indices."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for name, why in rows:
+        indices = list(_INDEX.finditer(name))
+        start, end = indices[level].span() if level < len(indices) else (len(name), len(name))
+        groups.setdefault((name[:start], name[end:], why), []).append(name[start:end])
+    return [(head + _as_runs(group) + tail, why) for (head, tail, why), group in groups.items()]
+
+
+def _as_runs(indices: Sequence[str]) -> str:
+    if len(indices) == 1:
+        return indices[0]
+    runs: list[list[str]] = []
+    for index in sorted(indices, key=int):
+        if runs and int(index) == int(runs[-1][-1]) + 1:
+            runs[-1][1:] = [index]
+        else:
+            runs.append([index])
+    return "{" + ",".join("-".join(run) for run in runs) + "}"
 
 
 def list_layers(

@@ -10,6 +10,7 @@ from typing import Any
 from qatsync.algorithms import overrides
 from qatsync.formats.recipe import Recipe
 from qatsync.planning.plan import Plan
+from qatsync.planning.summary import collapsed
 from qatsync.reporting import page
 from qatsync.reporting.row import HEADINGS, Row
 
@@ -74,7 +75,7 @@ class Report:
             lines.append(f"and {more} more")
         if self.left_in_float:
             lines += ["", "Left in float:"]
-            lines += [f"  {name}: {why}" for name, why in self.left_in_float.items()]
+            lines += [f"  {name}: {why}" for name, why in collapsed(self.left_in_float).items()]
         return "\n".join([*lines, "", *filter(None, self._advice())])
 
     def _headline(self) -> str:
