@@ -11,6 +11,7 @@ import torch
 
 import qatsync
 from qatsync.cli import main
+from qatsync.training.prepare import _note_missing
 from tests.language.helpers import EXAMPLE, prepared
 
 ROOT = Path(__file__).parent.parent
@@ -57,6 +58,7 @@ def test_training_needs_only_torch_and_the_rest_names_its_extra(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "'export' extra" in done.stdout
     assert "'train' extra" in done.stderr
+    assert done.stderr.count("trained here, but not exported. onnx is not installed") == 1
     assert done.stdout.split()[-1] == "1"
 
 
@@ -73,7 +75,7 @@ def test_training_needs_only_torch_and_the_rest_names_its_extra(tmp_path):
 def test_an_extra_brings_what_its_code_imports(extra, module, only_if_the_model_does, imports):
     used = imports.find_upstream_modules(f"qatsync.{module}")
     used = {name.partition(".")[0] for name in used} - sys.stdlib_module_names
-    # Every extra has a package that brings NumPy, and torch brings Triton where that runs.
+    # torch brings Triton where that runs.
     given = {"qatsync", "torch", "triton", "numpy", *brought_by(extra)}
     assert used - given <= only_if_the_model_does
 
@@ -102,6 +104,31 @@ def test_export_names_the_extra_of_a_missing_package(target, hidden, extra, tmp_
     monkeypatch.setitem(sys.modules, hidden, None)
     with pytest.raises(ModuleNotFoundError, match=f"^{hidden} is not installed.* '{extra}' extra"):
         qatsync.export(model, example, tmp_path / "model")
+
+
+@pytest.mark.filterwarnings("error:qatsync")
+def test_prepare_says_once_what_export_will_lack(monkeypatch, caplog):
+    _note_missing.cache_clear()
+    qatsync.prepare(torch.nn.Linear(4, 4), torch.randn(2, 4))
+    monkeypatch.setitem(sys.modules, "executorch", None)
+    for _ in range(2):
+        qatsync.prepare(torch.nn.Linear(4, 4), torch.randn(2, 4), target="executorch")
+    (note,) = caplog.messages
+    assert re.search("not exported. executorch is not installed.* 'executorch' extra", note)
+
+
+def test_the_trainer_names_its_targets_extra_before_any_work(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "executorch", None)
+    flags = "--nproc 1 --target executorch --post-training-quantize --float-epochs 0"
+    assert main(["train", *flags.split(), "--output-dir", str(tmp_path / "run")]) == 1
+    assert "'executorch' extra" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_numpy_is_always_installed():
+    """Without it torch's all_gather_object raises, and so does prepare on several ranks."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "numpy" in project["dependencies"]
 
 
 @pytest.mark.parametrize(

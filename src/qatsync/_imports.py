@@ -1,6 +1,7 @@
 """Imports that can fail for a reason the user can fix."""
 
 import importlib
+import importlib.util
 import inspect
 import os
 import sys
@@ -9,17 +10,47 @@ from functools import reduce
 from types import ModuleType
 from typing import Any
 
+# For each ``Target.exporter``: the extra that brings what it imports, and those modules.
+EXPORTER_NEEDS = {
+    "onnx": ("export", ("onnx", "onnx_ir", "onnxruntime", "onnxscript")),
+    "executorch": ("executorch", ("executorch.exir",)),
+    "compressed_tensors": ("language", ("safetensors", "transformers")),
+    "gguf": ("language", ("gguf",)),
+}
+
 
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra of qatsync brings it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error.name} is not installed. It comes with qatsync's '{extra}' extra: "
-            f'run pip install ".[{extra}]" in the qatsync checkout.',
-            name=error.name,
-        ) from error
+        raise ModuleNotFoundError(_advice(error.name or module, extra), name=error.name) from error
+
+
+def missing_for(exporter: str) -> str | None:
+    """What to install for this exporter, if anything. It imports nothing, so it is quick."""
+    extra, modules = EXPORTER_NEEDS[exporter]
+    packages = (module.partition(".")[0] for module in modules)
+    return next((_advice(name, extra) for name in packages if not _is_installed(name)), None)
+
+
+def _is_installed(package: str) -> bool:
+    if package in sys.modules:  # find_spec raises for a module that has no spec
+        return sys.modules[package] is not None
+    return importlib.util.find_spec(package) is not None
+
+
+def _advice(package: str, extra: str) -> str:
+    advice = (
+        f"{package} is not installed. It comes with qatsync's '{extra}' extra: "
+        f'run pip install ".[{extra}]" in the qatsync checkout.'
+    )
+    if extra == "export":
+        advice += (
+            " With onnxruntime-gpu, which that would overwrite, use the 'export-gpu' extra; with "
+            "another build of ONNX Runtime, the 'onnx' extra."
+        )
+    return advice
 
 
 def _import_factory(spec: str) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from qatsync._examples import as_call
-from qatsync._imports import require
+from qatsync._imports import EXPORTER_NEEDS, require
 from qatsync.algorithms.diagnosis import lost_accuracy
 from qatsync.exporters import sharded
 from qatsync.exporters.held_state import held_state_kept
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 DynamicAxes = Mapping[str, Sequence[int] | Mapping[int, str]]
 
-# For each ``Target.exporter``: its module, the suffix of its files, its packages and their extra.
+# For each ``Target.exporter``: its module, and the suffix of its files.
 # The module has ``write(model, example, path, **options)``, which returns warnings.
 _EXPORTERS = {
-    "onnx": ("onnx.writer", ".onnx", ("onnx", "onnx_ir", "onnxruntime", "onnxscript"), "export"),
-    "executorch": ("executorch.writer", ".pte", ("executorch.exir",), "executorch"),
-    "compressed_tensors": ("compressed_tensors", "", ("safetensors", "transformers"), "language"),
-    "gguf": ("gguf.writer", ".gguf", ("gguf",), "language"),
+    "onnx": ("onnx.writer", ".onnx"),
+    "executorch": ("executorch.writer", ".pte"),
+    "compressed_tensors": ("compressed_tensors", ""),
+    "gguf": ("gguf.writer", ".gguf"),
 }
 
 
@@ -106,14 +106,13 @@ def _writer(model: nn.Module, path: Path, **options: Any) -> Callable[..., Seque
     if len(targets) > 1:
         raise ValueError(f"parts of this model are for {' and '.join(targets.values())}")
     name, target = next(iter(targets.items()), ("onnx", "onnxruntime"))
-    module, suffix, packages, extra = _EXPORTERS[name]
+    module, suffix = _EXPORTERS[name]
     if path.suffix not in ("", suffix) and any(path.suffix == e[1] for e in _EXPORTERS.values()):
         raise ValueError(
             f"this model is prepared for the target {target!r}, which writes {suffix or 'a folder'}"
             f", not {path.suffix}. The target is an argument of qatsync.prepare."
         )
-    if extra == "export":
-        _require_onnx(*packages)
+    extra, packages = EXPORTER_NEEDS[name]
     for package in packages:
         require(package, extra)
     write = importlib.import_module(f"{__name__}.{module}").write
@@ -141,7 +140,8 @@ def load(
         from qatsync.exporters.executorch.runtime import Program
 
         return Program(Path(path))
-    _require_onnx("onnx", "onnxruntime")
+    for package in ("onnx", "onnxruntime"):
+        require(package, "export")
     from qatsync.exporters.onnx.runtime import Exported
 
     return Exported(Path(path), providers)
@@ -153,15 +153,3 @@ def _is_pte(path: Path) -> bool:
         return path.suffix == ".pte"
     with path.open("rb") as file:
         return file.read(6)[4:] == b"ET"
-
-
-def _require_onnx(*modules: str) -> None:
-    try:
-        for module in modules:
-            require(module, "export")
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error} With onnxruntime-gpu, which that would overwrite, use the 'export-gpu' "
-            "extra; with another build of ONNX Runtime, the 'onnx' extra.",
-            name=error.name,
-        ) from error

@@ -2,7 +2,8 @@
 
 import argparse
 
-from qatsync._imports import require
+from qatsync._imports import missing_for, require
+from qatsync.targets import get_target
 from qatsync.train import launch
 from qatsync.train.flags import add_arguments
 from qatsync.train.resolve import resolve
@@ -34,6 +35,8 @@ def work(settings: Settings, placement: Placement) -> int:
         require(package, "train")
     for package in ("onnxruntime", "onnxscript") if settings.export else ():
         require(package, "train")
+    if settings.export and (advice := missing_for(get_target(settings.target).exporter)):
+        raise ModuleNotFoundError(advice)
     from qatsync.train.trainer import train
 
     with joined(settings, placement) as world:

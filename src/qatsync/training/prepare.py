@@ -1,5 +1,7 @@
 """Turning a float model into one that trains for integers: capture, plan and apply."""
 
+import functools
+import logging
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import nn
 
+from qatsync._imports import missing_for
 from qatsync.capture.survey import add_unreached_layers, capture
 from qatsync.data_parallel.wrappers import unwrap
 from qatsync.distributed import unsharded
@@ -93,7 +96,18 @@ def prepare(
         peft_state_dict.attach(unwrap(model), cast(Root, root))
         ddp.adopt_wrappers(model)
     _warn_of_float_experts(plan)
+    if advice := missing_for(runtime.exporter):
+        _note_missing(advice)
     return model
+
+
+@functools.cache
+def _note_missing(advice: str) -> None:
+    """Say it before the training and not after. It is no warning, which a filter could make an
+    error, since a machine that only trains is right to go without."""
+    logging.getLogger("qatsync").warning(
+        "qatsync: this model can be trained here, but not exported. %s", advice
+    )
 
 
 def _warn_of_float_experts(plan: Plan) -> None:
