@@ -36,7 +36,7 @@ def test_each_layer_has_its_kernel_and_both_times():
         ("attention:linear#1", True),
         ("head:linear", False),
     ]
-    assert (result.rows[0].kernel, result.rows[-1].kernel) == ("QLinearConv", "MatMulNBits")
+    assert (result.rows[0].kernel, result.rows[-1].kernel) == ("QLinearConv", "Gemm")
     assert all(row.float_ms > 0 and row.quantized_ms > 0 for row in result.rows)
     assert {row.name for row in result.rest if not row.float_ms} >= {"QuantizeLinear"}
     weights = sum(parameter.nbytes for parameter in model.parameters())

@@ -122,6 +122,19 @@ def test_a_llama_runs_as_packed_int4(ship, path):
     assert sum(len(each.raw_data) for each in packed) == sum(m.weight.numel() for m in layers) / 2
 
 
+@pytest.mark.parametrize("shape", [(4, 32), (2, 4, 32)])
+@pytest.mark.parametrize(("others", "packed"), [(Activations(), 0), (None, 2)])
+def test_an_8_bit_layer_with_a_float_input_stays_packed_only_among_its_like(
+    others, packed, shape, ship, path
+):
+    x = torch.randn(shape)
+    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32))
+    recipe = Recipe(activations=others, overrides={"2": Recipe(activations=None)})
+    assert_same(ship(calibrated(model, x, recipe), x), model, x)
+    assert kernels(path)["MatMulNBits"] == packed
+    assert stored(path, INT8) >= 2 * 32 * 32
+
+
 def test_a_layer_that_runs_twice_is_stored_once(ship, path):
     x = torch.randn(4, 32)
     model = Net(lambda net, x: net.layer(net.layer(x).tanh()), layer=nn.Linear(32, 32))

@@ -101,11 +101,21 @@ class _Weight:
         elif not is_product or (source is not None and not source.format.is_static_int8):
             # A DQ would run on each call, and MatMulNBits would round a narrow input again.
             value = self._expanded(add, weight)
+        elif self._is_lifted():
+            # On a float input, 8-bit MatMulNBits takes several times a float kernel's time.
+            value = self._expanded(add, weight)
         else:
             if layer.op_type == "Gemm" and _as_matmul(layer) and axis == 0:
                 weight, axis = weight.transposed([1, 0]), 1
             value = self._dequantized(add, self._stored(add, weight), weight, axis)
         layer.replace_input_with(1, value)
+
+    def _is_lifted(self) -> bool:
+        """An 8-bit layer with a float input, in a file that is for speed more than for memory."""
+        if self.mark.has_input_site or self.dtype != ir.DataType.INT8:
+            return False
+        sites = (mark for mark in self.marks.items if isinstance(mark, ActivationMark))
+        return any(site.format.is_static_int8 for site in sites)
 
     def _takes_four_bits(self, layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:
         if not activations.is_four_bit(source) or not _has_plain_codes(layer, weight):
