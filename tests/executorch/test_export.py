@@ -7,10 +7,14 @@ from torch.nn import functional as F
 
 import qatsync
 from qatsync import Activations, Recipe, Weights
+from qatsync.exporters.call import Call
 from qatsync.exporters.executorch import passes
 from qatsync.exporters.executorch.timing import kernels
+from qatsync.exporters.executorch.writer import _rows_are_independent
+from qatsync.exporters.portable import borrowed
 from tests.executorch.helpers import assert_same_codes, calibrated
 from tests.export.helpers import Net, call, with_live_statistics
+from tests.export.test_own_model import _reads_the_weight
 from tests.export.test_targets import _cnn
 
 
@@ -207,3 +211,43 @@ def test_benchmark():
     assert any("F32" in row.kernel for row in (*result.rows, *result.rest))
     assert result.quantized_bytes < result.float_bytes / 2
     assert torch.equal(call(model, x), before)
+
+
+def test_a_layer_that_escapes_its_quantizer_is_counted(ship):
+    x = torch.randn(4, 8)
+    model = calibrated(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), x)
+    _reads_the_weight(model)
+    counted = "has 1 of the 2 quantized weights that prepare planned, and runs 0:linear in float"
+    ship(model, x, warns=["runs 2:linear in float, with the same values", counted])
+
+
+@pytest.mark.parametrize("centres", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.randint(20, (4, 6)),
+        lambda: torch.arange(6)[None],
+        lambda: torch.ones(1, 6).long(),
+        lambda: torch.randn(1, 2**20, 2),
+    ],
+    ids=["tokens", "counting", "ones", "large"],
+)
+def test_a_mean_over_the_batch_is_seen_whatever_the_example(make, centres):
+    def forward(net, x):
+        features = (x if x.is_floating_point() else net.table(x)).mean(1)
+        return net.head(features - features.mean(0) if centres else features)
+
+    x, model = make(), Net(forward, table=nn.Embedding(20, 2), head=nn.Linear(2, 4))
+    with borrowed(qatsync.prepare(model, x, target="executorch")) as portable:
+        assert _rows_are_independent(Call(portable, x)) != centres
+
+
+def test_a_cache_that_is_left_out_is_asked_for_by_name(ship):
+    def forward(net, x, past=None):
+        return torch.cat([past, net.keys(x)], 2)
+
+    example = torch.randn(1, 2, 1, 4), torch.randn(1, 2, 3, 4)
+    file = ship(calibrated(Net(forward, keys=nn.Linear(4, 4)), example), example)
+    assert file.metadata.interface.cache
+    with pytest.raises(TypeError, match="the file also needs"):
+        file(example[0])

@@ -197,7 +197,7 @@ def _has_cache(arguments: list[Any]) -> bool:
     if not all(each and each[0][0].numel() for each in found):
         raise ValueError(
             "the example's cache is empty, so its shapes are unknown. Run the model on a few "
-            "tokens, and pass the cache that it returns. The file takes an empty one all the same."
+            "tokens, and pass the cache that it returns. An ONNX file still takes an empty one."
         )
     return bool(found)
 

@@ -47,8 +47,7 @@ def with_other_values(example: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     generator = torch.Generator().manual_seed(0)
 
     def noisy(x: Tensor) -> Tensor:
-        spread = x.std(correction=0).nan_to_num(0.0, 0.0, 0.0).item() or 1.0
-        return x + spread / 2 * torch.randn(x.shape, generator=generator)
+        return x + _spread(x) / 2 * torch.randn(x.shape, generator=generator)
 
     def damped(x: Tensor) -> Tensor:  # keeps signs and zeros
         return x * torch.empty_like(x).uniform_(0.25, 1.0, generator=generator)
@@ -56,6 +55,25 @@ def with_other_values(example: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     for change, shift in ((noisy, 1), (damped, -1)):
         moved = (_rolled(x, shift) for x in example)
         yield [change(x) if x.is_floating_point() and x.numel() else x for x in moved]
+
+
+def with_other_statistics(example: Sequence[Tensor]) -> list[Tensor]:
+    """An input of the example's shapes. Noise or another order would keep a batch's mean."""
+
+    def moved(x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            return x + _spread(x) if x.numel() else x
+        # Smaller ids are still valid, masks stay, and no length becomes 0.
+        return x if x.dtype == torch.bool or x.is_complex() else x.where(x < 2, x - x // 2)
+
+    inputs = list(map(moved, next(with_other_values(example))))
+    if all(map(torch.equal, inputs, example)):  # such as tokens that are all 0 or all 1
+        inputs[0] = (inputs[0] == 0).to(inputs[0].dtype)
+    return inputs
+
+
+def _spread(x: Tensor) -> float:
+    return x.std(correction=0).nan_to_num(0.0, 0.0, 0.0).item() or 1.0
 
 
 def _rolled(x: Tensor, shift: int) -> Tensor:

@@ -18,10 +18,6 @@ from qatsync.runtime.state import computing_with, roots
 FLOAT_NOISE = 1e-3
 _MARGIN = 3
 _MOST_JITTERS = 8
-BUILT_IN = (
-    ". It may have a value built in that the model takes from its input outside torch, or keeps "
-    "from an earlier call."
-)
 
 
 class File(Protocol):
@@ -79,11 +75,25 @@ def compare_on_any(file: File, call: Call, made_up: Iterable[list[Tensor]]) -> F
     return faults[0] if faults else None
 
 
-def compare_on_other_values(file: File, call: Call) -> Fault | None:
-    """Finds a file that has the example, or something computed from it, built in."""
+def compare_on_example(file: File, call: Call) -> Fault | None:
+    return compare(file, call, call.example, call.expected)
+
+
+def about_values(file: File, call: Call, on_example: Fault | None) -> list[str]:
+    """The warning for a file that is wrong at the example's sizes. Raises if it does not run."""
+    if on_example is not None:
+        note = f"on the example, the file {on_example.text}"
+        if not on_example.silent:
+            raise ValueError(note)
+        return [note]
     made_up = with_other_values(call.example)
     new = (inputs for inputs in made_up if not all(map(torch.equal, inputs, call.example)))
-    return compare_on_any(file, call, new)
+    if (fault := compare_on_any(file, call, new)) is None:
+        return []
+    return [
+        f"on other values than the example's, the file {fault.text}. It may have a value built in "
+        "that the model takes from its input outside torch, or keeps from an earlier call."
+    ]
 
 
 def is_close(actual: Tensor, expected: Tensor) -> bool:

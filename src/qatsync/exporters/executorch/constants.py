@@ -25,7 +25,8 @@ class Weight(NamedTuple):
 
 
 class Constants:
-    """
+    """The nodes of a trace that read no input, with their values.
+
     Attributes:
         values: The result of each constant node.
         weights: The codes of those that are quantized weights.

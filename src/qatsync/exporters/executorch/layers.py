@@ -8,9 +8,10 @@ from torch.fx import GraphModule, Node
 
 from qatsync.exporters.codes import Codes
 from qatsync.exporters.executorch import editing
-from qatsync.exporters.executorch.constants import Constants
+from qatsync.exporters.executorch.constants import FOLDED, WEIGHT, Constants
 from qatsync.exporters.executorch.editing import Before, argument, operand
 from qatsync.exporters.executorch.sites import Sites
+from qatsync.exporters.executorch.trace import Trace
 
 aten = torch.ops.aten
 
@@ -34,6 +35,22 @@ _FORMS: dict[Any, _Form] = {
     aten.matmul.default: _Form(is_product=True),
     aten.mm.default: _Form(is_product=True),
 }
+_READ_WEIGHTS = (*_FORMS, aten.bmm.default, aten.embedding.default)
+
+
+def float_weights(traced: Trace) -> set[int]:
+    """The addresses of the tensors that reach a layer with no marker."""
+    made_of = {node: {tensor.data_ptr()} for node, tensor in traced.constants.items()}
+    found: set[int] = set()
+    for node in editing.calls(traced.module):
+        constants = [made_of[each] for each in node.all_input_nodes if each in made_of]
+        if node.target in (WEIGHT, FOLDED):
+            made_of[node] = set()
+        elif len(constants) == len(node.all_input_nodes):
+            made_of[node] = set().union(*constants)
+        elif node.target in _READ_WEIGHTS:
+            found.update(*constants)
+    return found
 
 
 def lower(module: GraphModule, constants: Constants, sites: Sites) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -82,7 +82,8 @@ class Program:
         return list(map(_checked, self._in_order(args, kwargs), self.metadata.inputs))
 
     def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-        feed = self.metadata.interface.feed(args, kwargs)
+        # No axis can be empty here, so a cache has to be passed.
+        feed = replace(self.metadata.interface, cache=[]).feed(args, kwargs)
         return [torch.as_tensor(feed[each.name]) for each in self.metadata.inputs]
 
     def _needs_parts(self, inputs: Sequence[Tensor]) -> bool:

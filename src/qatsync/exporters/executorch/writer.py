@@ -1,7 +1,7 @@
 """The steps of an export, in order."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.graph import CodeGen
 
 from qatsync import _torch_private as private
-from qatsync.exporters import sizes, sources, verify
+from qatsync.exporters import bypassed, sizes, sources, verify
 from qatsync.exporters.call import Call
 from qatsync.exporters.executorch import delegation, editing, layers
 from qatsync.exporters.executorch.constants import ACTIVATION, FOLDED, WEIGHT, Constants
@@ -21,9 +21,9 @@ from qatsync.exporters.executorch.sites import Sites
 from qatsync.exporters.executorch.trace import Trace, export, trace
 from qatsync.exporters.portable import borrowed
 from qatsync.exporters.saving import draft_of, release_memory
-from qatsync.exporters.variations import Axis, as_asked, describe, with_other_values
+from qatsync.exporters.variations import Axis, as_asked, describe, with_other_statistics
 from qatsync.runtime.notices import some
-from qatsync.runtime.state import computing_with, roots
+from qatsync.training.controls import disabled
 
 
 def write(
@@ -42,9 +42,11 @@ def write(
         with sources.quiet():
             traced = trace(call, axes)
             _check_dynamic(axes, traced, inputs)
+            unmarked = layers.float_weights(traced)
             in_float = _lower(traced)
             draft.write_bytes(_program(traced, call, inputs, outputs))
         notes = [*call.left_out(), *traced.marks.notes(), *_about_float(in_float)]
+        notes += bypassed.notes(call.model, traced.marks, unmarked)
         notes += _check(Program(draft), call, traced, inputs)
     release_memory()
     return notes
@@ -123,10 +125,8 @@ def _rows_are_independent(call: Call) -> bool:
     """Whether two batches give together what they give apart. In float, where no code flips."""
     if len({x.shape[:1] for x in (*call.example, *call.expected)}) > 1 or not call.example[0].dim():
         return False
-    batches = call.example, next(with_other_values(call.example))
-    with ExitStack() as stack:
-        for root in roots(call.model):
-            stack.enter_context(computing_with(root, None))
+    batches = call.example, with_other_statistics(call.example)
+    with disabled(call.model):
         first, second = map(call.attempt, batches)
         whole = call.attempt([torch.cat(pair) for pair in zip(*batches, strict=True)])
     if first is None or second is None or whole is None:
@@ -146,12 +146,8 @@ def _about_float(reasons: dict[str, str]) -> list[str]:
 
 
 def _check(file: Program, call: Call, traced: Trace, names: list[str]) -> list[str]:
-    if (fault := verify.compare(file, call, call.example, call.expected)) is not None:
-        if not fault.silent:
-            raise ValueError(f"on the example, the file {fault.text}")
-        return [f"on the example, the file {fault.text}"]
-    if (fault := verify.compare_on_other_values(file, call)) is not None:
-        return [f"on other values than the example's, the file {fault.text}{verify.BUILT_IN}"]
+    if wrong := verify.about_values(file, call, verify.compare_on_example(file, call)):
+        return wrong
     below = {(frozenset([n]), axis.size(call.example) - 1) for axis, n in traced.dynamic.items()}
     for (axes, size), fault in sizes.faults(file, call, traced.dynamic, traced.beyond | below):
         if all(size <= axis.size(call.example) for axis in axes):

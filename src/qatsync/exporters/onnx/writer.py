@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qatsync.exporters import sizes, verify
+from qatsync.exporters import bypassed, sizes, verify
 from qatsync.exporters.call import Call
 from qatsync.exporters.interface import METADATA_KEY
-from qatsync.exporters.onnx import axes, float_layers, half, lowering, saving, tidy
+from qatsync.exporters.onnx import axes, half, lowering, saving, tidy
 from qatsync.exporters.onnx.branches import ControlFlowError
 from qatsync.exporters.onnx.runtime import Exported
 from qatsync.exporters.onnx.trace import Trace, trace
@@ -90,7 +90,7 @@ class _Writer:
         grown = [axis for axis in wanted if axis.size(inputs) != axis.size(self.call.example)]
         try:
             traced, file = self._draft(inputs, wanted, required=grown)
-            fault = verify.compare(file, self.call, self.call.example, self.call.expected)
+            fault = verify.compare_on_example(file, self.call)
             if fault is None or (fault.silent and not grown):
                 return self._finish(traced, file, fault, wanted, required=False)
             reason = f"it {fault.text}"
@@ -103,9 +103,7 @@ class _Writer:
 
     def write_axes(self, wanted: dict[Axis, str | None]) -> list[str]:
         traced, file = self._draft(axes.grown(self.call, wanted), wanted, wanted)
-        fault = verify.compare(file, self.call, self.call.example, self.call.expected)
-        if fault is not None and not fault.silent:
-            raise ValueError(f"on the example, the file {fault.text}")
+        fault = verify.compare_on_example(file, self.call)
         return self._finish(traced, file, fault, wanted, required=True)
 
     def _draft(
@@ -141,20 +139,14 @@ class _Writer:
         required: bool,
     ) -> list[str]:
         notes = [*traced.marks.notes(), *lowering.notes(traced.model, traced.marks)]
-        notes += float_layers.notes(self.call.model, traced.marks, traced.float_weights)
+        notes += bypassed.notes(self.call.model, traced.marks, traced.float_weights)
         if wanted and not axes.dynamic(traced.model):
             notes.append(
                 "the file takes only the example's shapes: the model needs these, or turns them "
                 "into Python ints, as len(x) does and x.shape[0] does not"
             )
-        if fault is not None:
-            notes.append(f"on the example, the file {fault.text}")
-        elif (fault := verify.compare_on_other_values(file, self.call)) is not None:
-            notes.append(
-                f"on other values than the example's, the file {fault.text}{verify.BUILT_IN}"
-            )
-        else:
-            notes += self._check_other_sizes(traced, file, required)
+        wrong = verify.about_values(file, self.call, fault)
+        notes += wrong or self._check_other_sizes(traced, file, required)
         axes.rename(traced.model, wanted)
         self._close()
         saving.save_final(traced.model, self.path)
