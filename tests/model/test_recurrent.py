@@ -96,3 +96,31 @@ def test_cudnn_computes_with_the_rounded_weights(name, monkeypatch):
     in_float, expected = copy.deepcopy(model).cuda(), with_rounded_weights(model).cuda()
     output = qatsync.prepare(model, x.cpu()).cuda()(x)[0]
     assert relative_error(output, expected(x)[0]) < relative_error(output, in_float(x)[0]) / 3
+
+
+@pytest.mark.parametrize("reached", [True, False])
+@pytest.mark.parametrize(
+    ("make", "label"),
+    [
+        (lambda: nn.LSTM(32, 20, 2), "int4 per channel"),
+        (lambda: nn.LSTM(32, 64, proj_size=16), "int4 per channel"),
+        (lambda: nn.GRUCell(32, 20), "int4 per channel"),
+        (lambda: nn.GRU(32, 64, 2), "int4 per group of 32"),
+    ],
+)
+def test_groups_are_used_only_if_they_divide_every_weight(make, label, reached):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.layer = nn.Linear(32, 32), make()
+
+        def forward(self, x, recurs):
+            return self.layer(self.first(x))[0] if recurs else self.first(x)
+
+    x = torch.randn(3, 32)
+    model, plain = qatsync.prepare(Model(), (x, reached), "int4-weight-only"), Model()
+    weights = list(qatsync.quantized_weights(model))
+    assert {each.format.label for each in weights if each.name.startswith("layer")} == {label}
+    rounded = model.state_dict() | {each.name: each.dequantize() for each in weights}
+    plain.load_state_dict(rounded, strict=False)
+    torch.testing.assert_close(model(x, True), plain(x, True))

@@ -23,6 +23,7 @@ from qatsync.capture.graph import (
     Port,
     Source,
     Use,
+    common_shape,
     module_of,
     op_name,
 )
@@ -286,7 +287,7 @@ class DataFlow:
             node.macs = op.macs(args, result)
         if node.why_float and (op.is_layer or not all(made_of)):
             return
-        node.weight_shape = None if node.why_float else tuple(weights[0].shape)
+        node.weight_shape = None if node.why_float else common_shape(weights)
         if isinstance(op, layers.Conv):
             node.input_shape = tuple(args[0].shape)
         for weight, names in zip(weights, made_of, strict=True):

@@ -1,8 +1,11 @@
 """What runs of the model showed, as plain data that merges over examples and workers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from torch import Tensor
 
 from qatsync.ops.base import Op
 from qatsync.ops.sites import Span
@@ -180,3 +183,11 @@ def numbered(name: str, number: int) -> str:
 def op_name(key: Key) -> str:
     """``module:kind``, with ``#n`` after the first of a kind. All calls of a module share it."""
     return f"{module_of(key.path)}:{numbered(key.kind, key.number)}"
+
+
+def common_shape(weights: Sequence[Tensor]) -> tuple[int, ...]:
+    """For ``Node.weight_shape``. An op's weights share a format, so groups must divide them all."""
+    shape = tuple(weights[0].shape)
+    if len(shape) != 2:
+        return shape
+    return shape[0], math.gcd(*(weight.shape[1] for weight in weights if weight.dim() == 2))

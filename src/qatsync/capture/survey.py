@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from qatsync import _torch_private as private
@@ -22,6 +22,7 @@ from qatsync.capture.graph import (
     Path,
     Source,
     Use,
+    common_shape,
     module_of,
 )
 from qatsync.capture.trace import Call, Line, Trace, trace
@@ -161,8 +162,13 @@ def add_unreached_layers(graph: Graph, model: nn.Module) -> None:
         graph.eval_calls[path] = Calls({op.kind: numbering})
         for key in (Key(path, op.kind, number) for number in range(calls)):
             node = graph.nodes[key] = Node(op, [{Source(None, Use(key, 0))} for _ in op.data])
-            node.escapes, node.weight_shape = True, tuple(weight.shape)
+            node.escapes, node.weight_shape = True, _guessed_shape(module, weight)
             node.weights = _guessed_weights(name, module)
+
+
+def _guessed_shape(module: nn.Module, first: Tensor) -> tuple[int, ...]:
+    has_several = isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention)
+    return common_shape([first, *(module.parameters() if has_several else ())])
 
 
 def _guessed_weights(path: str, module: nn.Module) -> list[WeightSource]:
