@@ -224,3 +224,28 @@ def test_experts_that_no_file_can_hold_stay_in_float_or_are_refused():
         mixture(recipe=mixed, target="vllm", num_hidden_layers=2)
     with pytest.raises(ValueError, match="FP8 experts only with"):
         mixture(recipe=Recipe(Weights(format="fp8_e4m3"), None), target="vllm")
+
+
+@pytest.mark.parametrize(
+    ("shape", "by_position", "by_keyword"),
+    [
+        ((32, 2, 64), lambda w: w.unbind(1), lambda w: w.unbind(dim=1)),
+        ((32, 2, 64), lambda w: [w.select(1, 0)], lambda w: [w.select(dim=1, index=0)]),
+        ((2, 32, 64), lambda w: w.unbind(0), lambda w: w.unbind(dim=0)),
+        ((2, 64, 32), lambda w: [w.transpose(1, 2)], lambda w: [w.transpose(dim0=1, dim1=2)]),
+    ],
+)
+def test_an_axis_given_by_keyword_counts_as_by_position(shape, by_position, by_keyword):
+    class Model(nn.Module):
+        def __init__(self, matrices):
+            super().__init__()
+            self.stack, self.matrices = nn.Parameter(torch.randn(shape)), matrices
+
+        def forward(self, x):
+            return sum(x @ matrix for matrix in self.matrices(self.stack))
+
+    def scales(matrices):
+        model = qatsync.prepare(Model(matrices), torch.randn(3, 32), "w4a16")
+        return {each.name: each.scales.shape for each in qatsync.quantized_weights(model)}
+
+    assert scales(by_keyword) == scales(by_position)

@@ -87,7 +87,7 @@ class _Watcher(modes.ModuleMode):
         product = None if in_hook else self.views.product(func, args)
         if product is None or not self.flow.is_data(args[product.data]):
             result = self._run_op(func, args, kwargs, callers, in_hook, None)
-            self.views.follow(func, args, result)
+            self.views.follow(func, args, kwargs, result)
             return result
         if product.stack not in self.stacks:
             number = self.number(EXPERTS.kind, callers)

@@ -62,14 +62,14 @@ class StackViews:
                 return stack, flipped
         return None
 
-    def follow(self, func: Any, args: Any, result: Any) -> None:
+    def follow(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if not args or (found := self._find(args[0])) is None:
             return
         name = _name(func)
-        if name in _KEEPING or (name in _PICKING and _picks_matrices(name, args)):
+        if name in _KEEPING or (name in _PICKING and _picks_matrices(name, args, kwargs)):
             for view in result if isinstance(result, tuple) else (result,):
                 self.add(view, *found)
-        elif name in _FLIPPING and _flips_matrices(name, args):
+        elif name in _FLIPPING and _flips_matrices(name, [*args, *kwargs.values()]):
             self.add(result, found[0], not found[1])
 
     def product(self, func: Any, args: Any) -> StackProduct | None:
@@ -85,11 +85,11 @@ def _name(func: Any) -> str:
     return _GETTERS.get(func, name) if name == "__get__" else name
 
 
-def _picks_matrices(name: str, args: Any) -> bool:
+def _picks_matrices(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if args[0].dim() != 3:
         return False
     if name != "__getitem__":
-        return len(args) == 1 or args[1] == 0
+        return (args[1] if len(args) > 1 else kwargs.get("dim", 0)) == 0
     index = args[1]
     return isinstance(index, int | slice) or (isinstance(index, Tensor) and index.dim() < 2)
 

@@ -68,7 +68,7 @@ class ExpertsFrame(AdaptedFrame):
         args, kwargs = self._swapped(args), {k: self._swapped(v) for k, v in (kwargs or {}).items()}
         if (product := self.views.product(func, args)) is None:
             result = super().__torch_function__(func, types, args, kwargs)
-            self.views.follow(func, args, result)
+            self.views.follow(func, args, kwargs, result)
             return result
         if func in OPS:
             self._next_plan(OPS[func])  # it took a number when the model was captured
