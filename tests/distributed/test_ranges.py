@@ -115,7 +115,8 @@ SPLITS = {"even": [[6], [6]], "ragged": [[1, 0, 4], [7]], "one idle": [[], [5, 7
 def _calibrated(method, batches, wrap):
     model = qatsync.prepare(float_model(), images(1), "w4a8")
     wrapped = wrap(model)
-    with qatsync.calibrate(wrapped, method, percentile=99):
+    options = {"percentile": 99} if method == "percentile" else {}
+    with qatsync.calibrate(wrapped, method, **options):
         for x in batches:
             wrapped(x)
     return state_of(model)

@@ -32,6 +32,12 @@ def test_percentile_leaves_out_both_tails():
     assert range_after([x], "percentile", percentile=100) == (x.min(), x.max())
 
 
+def test_a_percentile_without_its_method_is_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="percentile=90 has no effect with the method") as caught:
+        range_after([torch.randn(8)], "minmax", percentile=90)
+    assert caught[0].filename == __file__
+
+
 def test_mse_clips_an_outlier_that_costs_more_than_it_saves():
     x = torch.cat([torch.randn(100_000), torch.tensor([40.0])])
     low, high = range_after([x], "mse", qatsync.Recipe(activations=qatsync.Activations(4)))

@@ -114,6 +114,12 @@ def calibrate(
         raise ValueError(f"unknown method {method!r}; the methods are {', '.join(METHODS)}")
     if not 50 < percentile <= 100:
         raise ValueError(f"percentile must be above 50 and at most 100, not {percentile}")
+    if method != "percentile" and percentile != 99.99:
+        warnings.warn(
+            f"qatsync: percentile={percentile} has no effect with the method {method!r}; "
+            "add method='percentile'",
+            stacklevel=4,
+        )
     found = roots(model)
     with ExitStack() as stack:
         stack.callback(shards.reshard, model)

@@ -70,10 +70,10 @@ def test_every_recipe_through_freezing_and_evaluation(devices, recipe):
 def test_calibration(devices, method, recipe):
     model = qatsync.prepare(Residual(), images(2)[0], recipe)
     wrapper, reference = pair(model, devices)
-    batches = images(4, 5, 1, 6)
+    batches, options = images(4, 5, 1, 6), {"percentile": 99} if method == "percentile" else {}
     for each in (wrapper, reference):
         train(each, batches[:1])
-        with qatsync.calibrate(each, method, percentile=99):
+        with qatsync.calibrate(each, method, **options):
             for x in batches:
                 each(2 * x)
     close(model.state_dict(), reference.state_dict())
