@@ -163,6 +163,24 @@ def test_prepare_looks_at_the_tokenizer_beside_the_model(tmp_path):
         prepare()
 
 
+@pytest.mark.filterwarnings("error:qatsync")
+def test_the_file_stops_where_generate_does(tmp_path):
+    model = prepared("w4a16", "llama.cpp")
+
+    def stops(given):
+        model.generation_config.eos_token_id = given
+        fields = gguf.GGUFReader(exported(model, tmp_path)).fields
+        keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
+        return [fields[key].contents() for key in keys if key in fields]
+
+    own = byte_level_tokenizer().eos_token_id
+    assert stops(own) == stops(None) == [own]
+    assert stops(7) == [own, 7]
+    assert stops([7, own, 8]) == [own, 7, 8]
+    with pytest.warns(UserWarning, match=r"may not stop at the tokens \[9\]"):
+        stops([7, 8, 9])
+
+
 def test_a_failed_export_leaves_the_earlier_file(tmp_path):
     model = prepared("w4a16", "llama.cpp")
     path = exported(model, tmp_path)

@@ -62,13 +62,22 @@ def _add_special_tokens(file: gguf.GGUFWriter, tokenizer: Any, model: Any) -> No
         index = getattr(tokenizer, f"{name}_token_id")
         if index is not None and index < model.config.vocab_size:
             getattr(file, f"add_{name}_token_id")(index)
-    # A chat model may end its turn with another token than the tokenizer's.
-    stops = model.generation_config.eos_token_id
-    others = [i for i in stops if i != tokenizer.eos_token_id] if isinstance(stops, list) else []
-    for add_stop, index in zip(
-        (file.add_eot_token_id, file.add_eom_token_id), others, strict=False
-    ):
-        add_stop(index)
     framed = tokenizer("a")["input_ids"]
     file.add_add_bos_token(framed[0] == tokenizer.bos_token_id)
     file.add_add_eos_token(framed[-1] == tokenizer.eos_token_id)
+
+
+def add_stop_tokens(file: gguf.GGUFWriter, tokenizer: Any, model: Any) -> list[str]:
+    """A chat model may end its turn with other tokens than the tokenizer's. Returns warnings."""
+    given = model.generation_config.eos_token_id
+    stops = [given] if isinstance(given, int) else list(given or ())
+    others = [i for i in stops if i != tokenizer.eos_token_id and i < model.config.vocab_size]
+    places = file.add_eot_token_id, file.add_eom_token_id
+    for add_stop, index in zip(places, others, strict=False):
+        add_stop(index)
+    if not (left_out := others[len(places) :]):
+        return []
+    return [
+        f"a GGUF file names three tokens that end generation, so llama.cpp may not stop at the "
+        f"tokens {left_out} of generation_config.eos_token_id. Give it those as stop strings."
+    ]

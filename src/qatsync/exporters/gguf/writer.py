@@ -36,6 +36,7 @@ def write(model: nn.Module, example: Any, path: Path, *, tokenizer: Any = None) 
         file.temp_file = spool  # type: ignore[assignment]
         hyperparameters.add(file, root.config)
         vocabulary.add(file, tokenizer, root)
+        notes = vocabulary.add_stop_tokens(file, tokenizer, root)
         _add_tensors(file, root, named_tensors(root))
         try:
             file.write_header_to_file()
@@ -43,7 +44,7 @@ def write(model: nn.Module, example: Any, path: Path, *, tokenizer: Any = None) 
             file.write_tensors_to_file()
         finally:
             file.close()
-    return []
+    return notes
 
 
 def _add_tensors(file: gguf.GGUFWriter, root: Any, tensors: Named) -> None:
