@@ -1,10 +1,15 @@
 import json
 import re
+from collections import namedtuple
 
 import pytest
+import torch
 
+import qatsync
 from qatsync.cli import main
-from qatsync.train import trainer
+from qatsync.train import shipping, trainer
+from qatsync.train.classifier import logits
+from tests.export.helpers import Net, calibrated
 from tests.train.helpers import train
 
 
@@ -38,3 +43,10 @@ def test_the_trainer_warns_of_a_slower_file(
     monkeypatch.setattr(trainer, "_ship", ship)
     train(data, tmp_path, f"--resume {finished / 'checkpoint.pth'} --test-only --export")
     assert ("takes 1.50 times as long as the float one" in capsys.readouterr().out) == warns
+
+
+def test_the_file_is_scored_on_its_logits_wherever_they_come(tmp_path):
+    output, x = namedtuple("Output", "features logits"), torch.randn(4, 8)
+    model = Net(lambda net, x: output(-x, net.head(x)), head=torch.nn.Linear(8, 8))
+    path = qatsync.export(calibrated(model, x), x, tmp_path / "model.onnx", dynamic_axes={})
+    torch.testing.assert_close(logits(shipping.runner(path, 1)(x)), model(x).logits)

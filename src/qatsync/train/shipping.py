@@ -1,7 +1,6 @@
 """The exported file: writing it, and measuring it on its runtime."""
 
 import dataclasses
-import functools
 import json
 import logging
 import tempfile
@@ -10,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import torch
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
@@ -19,9 +17,10 @@ import qatsync
 from qatsync._files import write_atomically
 from qatsync._random_state import random_state_kept
 from qatsync.exporters import suffix_of
-from qatsync.exporters.onnx import runtime
+from qatsync.exporters.onnx.runtime import Exported
+from qatsync.exporters.onnx.timing import Timed
 from qatsync.exporters.timing import take_turns
-from qatsync.train.classifier import Classifier, logits, noise
+from qatsync.train.classifier import Classifier, noise
 
 _TIMING_SECONDS = 1.0
 
@@ -82,22 +81,9 @@ def megabytes(path: Path) -> float:
     return path.stat().st_size / 1e6
 
 
-class Session:
-    """An ONNX file on a given number of CPU threads, with the options that its target needs."""
-
-    def __init__(self, path: Path, threads: int) -> None:
-        options = runtime.session_options(runtime.target_of(path), threads=threads)
-        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        self._input = self._session.get_inputs()[0].name
-
-    def __call__(self, images: Tensor) -> Tensor:
-        outputs = self._session.run(None, {self._input: images.cpu().contiguous().numpy()})
-        return torch.from_numpy(logits(outputs))
-
-
 def runner(path: Path, threads: int) -> Callable[[Tensor], Any]:
     """ExecuTorch chooses its number of threads itself."""
-    return qatsync.load(path) if _is_pte(path) else Session(path, threads)
+    return qatsync.load(path) if _is_pte(path) else Exported(path, threads=threads)
 
 
 def latencies(paths: list[Path], image: Tensor) -> list[float]:
@@ -106,5 +92,5 @@ def latencies(paths: list[Path], image: Tensor) -> list[float]:
         from qatsync.exporters.executorch.timing import measure
 
         return measure(paths, image, threads=1, seconds=_TIMING_SECONDS)[0]
-    runs = [functools.partial(Session(path, threads=1), image.cpu()) for path in paths]
+    runs = [Timed(path, image, threads=1).run for path in paths]
     return take_turns(runs, threads=1, seconds=_TIMING_SECONDS)
