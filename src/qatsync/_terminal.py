@@ -26,6 +26,12 @@ def say(*lines: str, file: TextIO | None = None) -> None:
         _silence(file)
 
 
+def needs_no_traceback(error: Exception) -> bool:
+    """Whether this is how a command says that the input was wrong. Anything else is a bug."""
+    is_users = isinstance(error, ValueError | OSError | ModuleNotFoundError)
+    return is_users and not os.environ.get("QATSYNC_TRACEBACK")
+
+
 def flush() -> None:
     """Call last. Python's own flush at exit would turn a lost reader into exit status 120."""
     for file in filter(None, (sys.stdout, sys.stderr)):

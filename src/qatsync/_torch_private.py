@@ -280,10 +280,14 @@ in_functorch_transform = torch._C._are_functorch_transforms_active
 outside_functorch = torch._C._DisableFuncTorch
 
 
+def in_function_forward() -> bool:
+    """Whether this is the forward of an autograd.Function, which no_grad alone does not mimic."""
+    return not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def may_be_checkpointed() -> bool:
     """A checkpoint either hooks saved tensors, or runs inside an autograd.Function's forward."""
-    in_function = not (forward_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_function or top_saved_tensors_hooks() is not None
+    return in_function_forward() or top_saved_tensors_hooks() is not None
 
 
 def in_dual_level() -> bool:

@@ -2,13 +2,12 @@
 
 import argparse
 import importlib
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qatsync._terminal import escaped, flush, say
+from qatsync._terminal import escaped, flush, needs_no_traceback, say
 
 # Each module has add_arguments(parser) and run(args) -> exit status. Only the chosen one is loaded.
 COMMANDS = {
@@ -18,9 +17,6 @@ COMMANDS = {
     "benchmark": ("qatsync.train.benchmark_command", "time the quantized file against float"),
     "check": ("qatsync.checking.command", "say whether a model survives being split"),
 }
-
-# How a command says that the input was wrong. Anything else is a bug and keeps its traceback.
-USER_ERRORS = (ValueError, OSError, ModuleNotFoundError)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         return args.run(args)
-    except USER_ERRORS as error:
-        if os.environ.get("QATSYNC_TRACEBACK"):
+    except Exception as error:
+        if not needs_no_traceback(error):
             raise
         say(f"qatsync: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 1

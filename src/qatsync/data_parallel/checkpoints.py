@@ -49,8 +49,3 @@ def stop_recomputing() -> bool:
     for hooks in reversed(stack):
         private.push_saved_tensors_hooks(*((_keep, _unpack) if _from_checkpoint(hooks) else hooks))
     return any(map(_from_checkpoint, stack))
-
-
-def in_reentrant_checkpoint() -> bool:
-    """Whether this is the forward of an autograd.Function, which no_grad alone does not mimic."""
-    return not (private.forward_grad_enabled() or torch.is_inference_mode_enabled())

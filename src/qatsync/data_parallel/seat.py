@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from qatsync.data_parallel.checkpoints import in_reentrant_checkpoint, stop_recomputing
+from qatsync._torch_private import in_function_forward
+from qatsync.data_parallel.checkpoints import stop_recomputing
 from qatsync.data_parallel.meeting import Meeting
 
 this_thread = threading.local()
@@ -23,7 +24,8 @@ class Seat:
     warn: Callable[[str, str], None]
 
     def can_meet(self) -> bool:
-        return not (self.needs_grad and in_reentrant_checkpoint())
+        """Not inside a reentrant checkpoint, whose backward runs each replica alone."""
+        return not (self.needs_grad and in_function_forward())
 
     def place(self, what: str, *state: Tensor | None) -> str:
         """Describe a layer by the first of these tensors that belongs to a module."""

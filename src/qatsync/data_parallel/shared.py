@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qatsync._torch_private import tensor_versions
+from qatsync._torch_private import tensor_version, tensor_versions
 from qatsync._trees import tensors_within
 from qatsync.data_parallel import structure
 from qatsync.data_parallel.gather import agree
@@ -38,7 +38,7 @@ class SharedObjects:
                     "list or dict, which are merged.",
                 )
         for loan, before in self._attributes:
-            unseen = tensor_versions([loan.copy]) == [loan.version]
+            unseen = tensor_version(loan.copy) == loan.version
             if unseen and not agree([before, loan.copy]):
                 warn(
                     loan.name,

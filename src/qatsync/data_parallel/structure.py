@@ -25,8 +25,8 @@ def children(node: Any) -> dict[Any, Any] | None:
     return dict(vars(node)) if holds_data else None
 
 
-def leaves(node: Any, path: Path = ()) -> list[tuple[Path, Any]]:
-    return [((*path, *keys), leaf) for keys, leaf in flatten(node, children)]
+def leaves(node: Any) -> list[tuple[Path, Any]]:
+    return flatten(node, children)
 
 
 def tensors(node: Any) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qatsync._torch_private import tensor_versions
+from qatsync._torch_private import tensor_version
 from qatsync.data_parallel.rebind import MISSING, Pair, Rebinder
 from qatsync.data_parallel.replicas import Replica, Replicas
 from qatsync.data_parallel.split import Share, take
@@ -70,7 +70,7 @@ class Visit:
         copy = take(tensor, axis, share._replace(device=device, copy=own))
         if share.copy and rules.starts_at_zero(name):
             copy = torch.zeros_like(copy)
-        self.loans.append(Loan(name, tensor, copy, axis, tensor_versions([copy])[0]))
+        self.loans.append(Loan(name, tensor, copy, axis, tensor_version(copy)))
         return copy
 
     def lent(self, value: Any) -> bool:

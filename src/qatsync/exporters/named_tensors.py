@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qatsync.ops import adapters
 from qatsync.ops.weight_sources import Stored, WeightSource, attribute
-from qatsync.runtime.state import roots
+from qatsync.runtime.state import only_root
 from qatsync.runtime.weights import QuantizedWeight, quantized_weights
 from qatsync.targets.language import LanguageTarget, Layout
 from qatsync.targets.rebuilding import check_shapes, rebuilt
@@ -19,9 +19,7 @@ _announcers: dict[nn.Module, Callable[[], Any]] = {}
 
 
 def language_model(model: nn.Module) -> Any:
-    root, *others = roots(model)
-    if others:
-        raise ValueError("this model holds several prepared ones; export each by itself")
+    root = only_root(model, "export each by itself")
     if any(map(adapters.learns_prompts, model.modules())):
         raise ValueError("this model has learned prompts, for which its file has no place")
     return root

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 NOISE = 1.03  # a file that takes no more than this times another's time is not called slower
+PROFILED_RUNS = 7
 _FEWEST_RUNS, _MOST_RUNS = 5, 200
 
 

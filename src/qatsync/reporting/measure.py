@@ -16,7 +16,7 @@ from qatsync.reporting.probes import Survey, Tally
 from qatsync.reporting.result import Report
 from qatsync.reporting.row import Row
 from qatsync.runtime.quantizer import Quantizer
-from qatsync.runtime.state import Root, roots
+from qatsync.runtime.state import Root, only_root
 from qatsync.training.controls import summary
 
 _BARS = 48
@@ -32,9 +32,7 @@ def report(model: nn.Module, batches: Iterable[Any]) -> Report:
         batches: Inputs without labels, each in the form that ``prepare`` takes as its example.
     """
     model = unwrap(model)
-    root, *others = roots(model)
-    if others:
-        raise ValueError("this model holds several prepared ones; report on each by itself")
+    root = only_root(model, "report on each by itself")
     if isinstance(batches, Tensor | Mapping):
         raise TypeError("report takes a list of batches; put this one in a list")
     if not (batches := list(batches)):

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from qatsync.exporters import export
+from qatsync.exporters import export, suffix_of
 from qatsync.exporters.timing import NOISE, Kernel
 from qatsync.runtime.state import roots
 from qatsync.training.controls import disabled
@@ -21,11 +21,11 @@ _ADVICE = (
     "qatsync.tune has the layers that are slower as integers on most CPUs compute in float. To do "
     "that for others, give them an override with activations=None."
 )
-# For each target: the module of ``exporters`` that has its ``measure``, and its files' suffix.
+# For each target: the module of ``exporters`` that has its ``measure``.
 _RUNTIMES = {
-    "onnxruntime": ("onnx.timing", ".onnx"),
-    "onnxruntime-vnni": ("onnx.timing", ".onnx"),
-    "executorch": ("executorch.timing", ".pte"),
+    "onnxruntime": "onnx.timing",
+    "onnxruntime-vnni": "onnx.timing",
+    "executorch": "executorch.timing",
 }
 
 
@@ -123,7 +123,7 @@ def benchmark(
     if not isinstance(threads, int) or threads < 1:
         raise ValueError(f"threads must be a whole number from 1, not {threads!r}")
     target = _target_of(model)
-    module, suffix = _RUNTIMES[target]
+    module, suffix = _RUNTIMES[target], suffix_of(target)
     with tempfile.TemporaryDirectory(prefix="qatsync-") as scratch:
         paths = [Path(scratch, name, f"model{suffix}") for name in ("float", "quantized")]
         for path in paths:

@@ -84,6 +84,14 @@ def roots(model: nn.Module) -> list[Root]:
     return found
 
 
+def only_root(model: nn.Module, advice: str) -> Root:
+    """For what takes one prepared model at a time."""
+    root, *others = roots(model)
+    if others:
+        raise ValueError(f"this model holds several prepared ones; {advice}")
+    return root
+
+
 def change(root: Root, **changes: Any) -> None:
     root._qatsync = replace(root._qatsync, **changes)
 

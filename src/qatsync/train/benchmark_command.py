@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 import qatsync
-from qatsync._imports import call_factory, require
+from qatsync._imports import require
 from qatsync._terminal import say
 from qatsync.reporting.speed import PRINTED_ROWS
-from qatsync.train import checkpoint
+from qatsync.train import checkpoint, factory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,17 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if min(args.threads, args.batch_size, args.rows) < 1:
         raise ValueError("--threads, --batch-size and --rows must be at least 1")
-    is_factory = ":" in args.source and not Path(args.source).exists()
-    model, example = _from_factory(args.source) if is_factory else _from_checkpoint(args)
+    if factory.is_factory(args.source):
+        model, example = factory.model_and("example", args.source)
+    else:
+        model, example = _from_checkpoint(args)
     say(*qatsync.benchmark(model, example, threads=args.threads).table(args.rows).split("\n"))
     return 0
-
-
-def _from_factory(spec: str) -> tuple[nn.Module, Any]:
-    made = call_factory(spec)
-    if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
-        raise ValueError(f"{spec} must return (prepared model, example)")
-    return made
 
 
 def _from_checkpoint(args: argparse.Namespace) -> tuple[nn.Module, Any]:

@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from qatsync._terminal import flush, say
+from qatsync._terminal import flush, needs_no_traceback, say
 from qatsync.train import signals
 from qatsync.train.settings import Settings
 from qatsync.train.world import Placement
@@ -93,8 +93,7 @@ def _worker(work: Work, settings: Settings, place: Placement, scratch: Path) -> 
     except Exception as error:
         code = 1
         failure = scratch / f"failure-{time.monotonic_ns():020}"
-        plain = isinstance(error, ValueError | OSError | ModuleNotFoundError)
-        if plain and not os.environ.get("QATSYNC_TRACEBACK"):
+        if needs_no_traceback(error):
             failure.with_suffix(".message").write_text(str(error), "utf-8", "backslashreplace")
         else:
             text = f"Worker {place.rank} failed:\n{traceback.format_exc()}"

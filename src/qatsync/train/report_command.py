@@ -13,10 +13,10 @@ from torch import nn
 
 import qatsync
 from qatsync._files import check_writable
-from qatsync._imports import call_factory, require
+from qatsync._imports import require
 from qatsync._terminal import say
 from qatsync.reporting.result import PRINTED_ROWS
-from qatsync.train import checkpoint
+from qatsync.train import checkpoint, factory
 from qatsync.train.data.preprocessing import Preprocessing
 from qatsync.train.settings import Settings
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         if path.suffix.lower() not in (".json", ".html"):
             raise ValueError(f"the output's name must end in .json or .html, got {path}")
         check_writable(path)
-    is_factory = ":" in args.source and not Path(args.source).exists()
+    is_factory = factory.is_factory(args.source)
     report = qatsync.report(*(_from_factory(args.source) if is_factory else _from_checkpoint(args)))
     say(*report.table(args.rows).split("\n"))
     for path in args.output:
@@ -61,12 +61,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _from_factory(spec: str) -> tuple[nn.Module, Any]:
-    made = call_factory(spec)
-    if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], nn.Module)):
-        raise ValueError(f"{spec} must return (prepared model, batches)")
-    if isinstance(made[1], torch.Tensor | Mapping) or not isinstance(made[1], Iterable):
-        raise ValueError(f"{spec} must return a list of batches, not a {type(made[1]).__name__}")
-    return made
+    model, batches = factory.model_and("batches", spec)
+    if isinstance(batches, torch.Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise ValueError(f"{spec} must return a list of batches, not a {type(batches).__name__}")
+    return model, batches
 
 
 def _from_checkpoint(args: argparse.Namespace) -> tuple[nn.Module, Any]:

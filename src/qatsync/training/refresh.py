@@ -13,7 +13,7 @@ from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
 from qatsync.runtime import patching, replanning
 from qatsync.runtime.notices import some
-from qatsync.runtime.state import MARK, Root, check_idle, is_prepared, roots
+from qatsync.runtime.state import MARK, Root, check_idle, is_prepared, only_root, roots
 from qatsync.training import agreement, hooks
 from qatsync.training.prepare import Model, capture_and_plan, check_model
 from qatsync.training.shared_modules import unshared
@@ -36,9 +36,7 @@ def refresh(model: nn.Module, example: Any, *, more_examples: Iterable[Any] = ()
         example: As for ``prepare``.
         more_examples: Inputs that take other branches of the model.
     """
-    root, *others = roots(model)
-    if others:
-        raise ValueError("this model holds several prepared ones; refresh each with its example")
+    root = only_root(model, "refresh each with its example")
     check_idle(root, "refresh a model")
     with adapters.set_aside(root, root._qatsync.plan.target.holds_graph):
         return _refresh(root, example, more_examples)

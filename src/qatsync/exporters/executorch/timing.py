@@ -19,9 +19,8 @@ from torch import Tensor
 
 from qatsync._examples import as_call
 from qatsync.exporters.executorch.runtime import Program, Runtime
-from qatsync.exporters.timing import Kernel, take_turns
+from qatsync.exporters.timing import PROFILED_RUNS, Kernel, take_turns
 
-_PROFILED_RUNS = 7
 _PRODUCTS = ("Convolution", "Deconvolution", "Fully Connected")
 _ON_INTEGERS = re.compile(r"\b(QC8|QS8|S8|X8)\b")
 _TOTALS = ("DELEGATE_CALL", "OPERATOR_CALL", "Method::", "Program::")
@@ -62,12 +61,12 @@ def _profile(path: Path, inputs: list[Tensor]) -> list[list[tuple[str, float]]]:
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
     program = Runtime.get().load_program(path.read_bytes(), enable_etdump=True)
-    for _ in range(_PROFILED_RUNS):
+    for _ in range(PROFILED_RUNS):
         program.load_method("forward").execute(inputs)
     with tempfile.TemporaryDirectory(prefix="qatsync-") as scratch:
         dump = Path(scratch, "profile.etdp")
         program.write_etdump_result_to_file(str(dump), str(dump.with_suffix(".bin")))
-        runs = deserialize_from_etdump_flatcc(dump.read_bytes()).run_data[-_PROFILED_RUNS:]
+        runs = deserialize_from_etdump_flatcc(dump.read_bytes()).run_data[-PROFILED_RUNS:]
     events = [[each.profile_event for each in run.events if each.profile_event] for run in runs]
     return [
         [

@@ -12,9 +12,8 @@ import onnxruntime
 
 from qatsync._examples import as_call
 from qatsync.exporters.onnx import editing, runtime
-from qatsync.exporters.timing import Kernel, take_turns
+from qatsync.exporters.timing import PROFILED_RUNS, Kernel, take_turns
 
-_PROFILED_RUNS = 7
 _PRODUCTS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
 _ON_INTEGERS = re.compile("^Q[A-Z]|Integer|Quantize")
 _LAYER_NAME = re.compile(r"([^/]*:[a-z_]+?(#\d+)?)(_\d+)?")  # the last part makes it unique
@@ -52,7 +51,7 @@ class Timed:
             number = re.search(r"<(\d+)>", name) if _PRODUCTS.search(kind) else None
             layer = layers[int(number[1])] if number else None
             # These are wall times, which other programs can only add to. A loop has several a run.
-            milliseconds = min(seen) * len(seen) / _PROFILED_RUNS
+            milliseconds = min(seen) * len(seen) / PROFILED_RUNS
             kernels.append(Kernel(kind, milliseconds, layer, bool(_ON_INTEGERS.search(kind))))
         return kernels
 
@@ -60,7 +59,7 @@ class Timed:
         options = runtime.session_options(runtime.target_of(path), threads=self._threads)
         options.enable_profiling, options.profile_file_prefix = True, str(path)
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        for _ in range(_PROFILED_RUNS):
+        for _ in range(PROFILED_RUNS):
             session.run(None, self._feed)
         return json.loads(Path(session.end_profiling()).read_bytes())
 
