@@ -13,8 +13,8 @@ from qatsync._examples import as_call
 from qatsync._random_state import random_state_kept
 from qatsync.exporters import caches
 from qatsync.exporters.interface import Interface, by_name
+from qatsync.exporters.output_layout import Number, Plain, describe
 from qatsync.exporters.portable import PortableModel, portable
-from qatsync.exporters.trees import Number, Plain, describe
 
 _REMEMBERS = (
     "the model's output depends on its earlier calls, and the file's cannot: it has the present "

@@ -22,7 +22,7 @@ class Interface:
     positional: list[str]  # the parameters that can be passed by position
     inputs: dict[str, str]  # the file's input for each tensor
     fixed: dict[str, str]  # the repr of every other value, which the file has built in
-    output: dict[str, Any]  # see trees.describe
+    output: dict[str, Any]  # see output_layout.describe
     target: str = "onnxruntime"
     version: int = FORMAT_VERSION
     # The fixed values that a call must repeat, since the model would use others if left out.

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from qatsync.exporters import trees
+from qatsync.exporters import output_layout
 from qatsync.exporters.interface import Interface, as_input
 from qatsync.exporters.verify import FLOAT_NOISE
 
@@ -75,7 +75,7 @@ class Program:
         inputs = self._in_order(args, kwargs)
         outputs = self._run_in_parts(inputs) if self._needs_parts(inputs) else self.run(inputs)
         moved = (each.to(inputs[0].device) for each in outputs)
-        return trees.rebuild(self.metadata.interface.output, moved)
+        return output_layout.rebuild(self.metadata.interface.output, moved)
 
     def inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """What ``method`` takes for these arguments of the model."""

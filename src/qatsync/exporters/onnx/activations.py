@@ -207,7 +207,7 @@ def _reaches_float8(value: ir.Value) -> bool:
 
 def _as_max_and_min(clamp: ir.Node) -> None:
     """Before a Q of FP8, ONNX Runtime drops a Relu as if Q were unsigned, and fails on a Clip."""
-    add, x = Before(clamp, f"{clamp.name}"), clamp.inputs[0]
+    add, x = Before(clamp), clamp.inputs[0]
     ends = [editing.operand(clamp, 1), editing.operand(clamp, 2)]
     if clamp.op_type == "Relu":
         ends[0] = add.constant("zero", 0, ir.DataType.FLOAT)

@@ -118,7 +118,7 @@ def _pad_stem(conv: ir.Node) -> None:
     if source is None or mark is None or not is_stem(channels, kernel):
         return
     if outputs >= 16 and outputs % 4 == 0:
-        add = Before(conv, f"{conv.name}")
+        add = Before(conv)
         codes = _padded(add, source.inputs[0], 1, 4 - channels)
         conv.replace_input_with(0, activations.dequantize(add, [codes, *source.inputs[1:]], mark))
         _pad_weight(conv, 1, 4 - channels)

@@ -61,7 +61,7 @@ def _repeat_pixels(resize: ir.Node) -> None:
         return
     if readers[0].inputs[1:] != source.inputs[1:]:
         return
-    add, (rows, columns) = Before(resize, f"{resize.name}"), factors
+    add, (rows, columns) = Before(resize), factors
     pixels = add.node("Transpose", source.inputs[:1], perm=[0, 2, 3, 1])
     shape = add.node(
         "Mul", [add.node("Shape", [pixels]), add.constant("factors", [1, *factors, 1])]
@@ -101,7 +101,7 @@ def _spell_out_softmax(softmax: ir.Node) -> None:
     x, axis = softmax.inputs[0], softmax.attributes.get_int("axis", -1)
     if x is None or x.shape is None or axis % max(len(x.shape), 1) >= len(x.shape) - 2:
         return
-    add = Before(softmax, f"{softmax.name}")
+    add = Before(softmax)
     axes = add.constant("axes", [axis])
     powers = add.node("Exp", [add.node("Sub", [x, add.node("ReduceMax", [x, axes])])])
     shares = add.node("Div", [powers, add.node("ReduceSum", [powers, axes])])

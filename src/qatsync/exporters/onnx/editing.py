@@ -46,11 +46,11 @@ def operand(node: ir.Node, position: int) -> ir.Value | None:
 
 
 class Before:
-    """Adds nodes in front of one, and names them after a site or layer."""
+    """Adds nodes in front of one, and names them after a site or layer, or else that node."""
 
-    def __init__(self, node: ir.Node, name: str) -> None:
+    def __init__(self, node: ir.Node, name: str | None = None) -> None:
         assert node.graph is not None
-        self.anchor, self.graph, self.name = node, node.graph, name
+        self.anchor, self.graph, self.name = node, node.graph, name or node.name
 
     def node(self, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Value:
         node = ir.node(op_type, inputs, attributes, name=f"{self.name}/{op_type}")

@@ -28,7 +28,7 @@ def with_fitted_bias(
     conv: ir.Node, weight: Codes, bias: np.ndarray, input_scale: float, gain: int
 ) -> Codes:
     """Give a convolution that ends in a 4-bit site a bias in whole steps, and the same codes."""
-    add, output, (quantize,) = Before(conv, f"{conv.name}"), output_of(conv), conv.successors()
+    add, output, (quantize,) = Before(conv), output_of(conv), conv.successors()
     assert output is not None
     weight, bias = thresholds.fit(weight, bias, input_scale, output, gain)
     conv.replace_input_with(2, add.constant("bias", bias))
@@ -47,7 +47,7 @@ def as_product(conv: ir.Node, weight: Codes) -> Codes:
 
     Channels go last, as the integer convolutions have them, so a runtime drops the transposes.
     """
-    add, rank = Before(conv, f"{conv.name}"), weight.codes.ndim
+    add, rank = Before(conv), weight.codes.ndim
     source = editing.made_by(conv.inputs[0], "DequantizeLinear")
     assert source is not None
     given = source.outputs[0]

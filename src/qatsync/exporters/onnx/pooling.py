@@ -59,7 +59,7 @@ def ceil_padding(kernel: Sequence[int], stride: Sequence[int], before: Sequence[
 
 
 def _pad_input(node: ir.Node, padding: list[int]) -> None:
-    add = editing.Before(node, f"{node.name}")
+    add = editing.Before(node)
     pads = add.constant("pads", [0, 0, *padding] * 2, ir.DataType.INT64)
     node.replace_input_with(0, add.node("Pad", [node.inputs[0], pads]))
 

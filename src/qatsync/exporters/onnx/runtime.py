@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from qatsync.exporters import caches, trees
+from qatsync.exporters import caches, output_layout
 from qatsync.exporters.interface import METADATA_KEY, Interface, as_input
 from qatsync.exporters.verify import FLOAT_NOISE
 
@@ -54,14 +54,14 @@ class Exported:
     def _plain_interface(self) -> Interface:
         """For a file that something else wrote."""
         outputs = tuple(torch.empty(0) for _ in self.session.get_outputs())
-        layout = trees.describe(outputs[0] if len(outputs) == 1 else outputs)
+        layout = output_layout.describe(outputs[0] if len(outputs) == 1 else outputs)
         return Interface(list(self._inputs), {name: name for name in self._inputs}, {}, layout)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         feed = self._feed(args, kwargs)
         device = next((v.device for v in feed.values() if isinstance(v, Tensor)), "cpu")
         outputs = self.run([feed[name] for name in self._inputs])
-        return trees.rebuild(self._interface.output, (each.to(device) for each in outputs))
+        return output_layout.rebuild(self._interface.output, (each.to(device) for each in outputs))
 
     def arrays(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, np.ndarray]:
         """What the session takes for this call of the model."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from qatsync.exporters import guards, sources, trees
+from qatsync.exporters import guards, output_layout, sources
 from qatsync.exporters.call import Call, flat
 from qatsync.exporters.markers import Marks, marking
 from qatsync.exporters.onnx import branches, detectors, float_layers, marker_nodes, merging, tidy
@@ -92,7 +92,7 @@ class _Flat(nn.Module):
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         with Respelling(), Sequences(), self.deciding:
             output = self.call.structured(inputs)
-        if self.deciding.lines and trees.describe(output) != self.call.layout:
+        if self.deciding.lines and output_layout.describe(output) != self.call.layout:
             problem = "its branches return different structures"
             raise ControlFlowError(self.deciding.lines[-1], problem)
         return [*flat(output), *self.deciding.conditions]

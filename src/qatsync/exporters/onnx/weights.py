@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qatsync.exporters.codes import Codes, of_marker
 from qatsync.exporters.markers import ActivationMark, Marks, WeightMark, not_constant
-from qatsync.exporters.onnx import activations, alignment, editing, four_bits, thresholds
+from qatsync.exporters.onnx import activations, alignment, editing, four_bits, layers, thresholds
 from qatsync.exporters.onnx.editing import Before
 from qatsync.exporters.onnx.marker_nodes import WEIGHT, mark_at
 from qatsync.targets.onnxruntime import SAFE_WEIGHT, OnnxRuntime
@@ -80,14 +80,14 @@ class _Weight:
 
     def _feed_layer(self, add: Before, layer: ir.Node, weight: Codes) -> None:
         layer.name = self.mark.name
-        source, axis = activations.mark_of(layer.inputs[0]), _output_axis(layer)
+        source, axis = activations.mark_of(layer.inputs[0]), layers.output_axis(layer)
         is_product = layer.op_type in ("Gemm", "MatMul")
         if not is_product and not self.mark.has_input_site:
             source = None  # the layer before may have left codes, but float was asked for
         on_integers = source is not None and _has_integer_kernel(layer, source, weight)
         is_onnxruntime = isinstance(self.mark.target, OnnxRuntime)
         if on_integers and is_onnxruntime and layer.op_type == "MatMul":
-            _settle_added_bias(layer, weight.codes.shape[1])
+            layers.settle_added_bias(layer, weight.codes.shape[1])
         if source is not None and self._takes_four_bits(layer, source, weight):
             value = self._for_four_bits(layer, weight, source)
         elif source is not None and on_integers and self._may_overflow(layer, weight, source):
@@ -105,7 +105,7 @@ class _Weight:
             # On a float input, 8-bit MatMulNBits takes several times a float kernel's time.
             value = self._expanded(add, weight)
         else:
-            if layer.op_type == "Gemm" and _as_matmul(layer) and axis == 0:
+            if layer.op_type == "Gemm" and layers.as_matmul(layer) and axis == 0:
                 weight, axis = weight.transposed([1, 0]), 1
             value = self._dequantized(add, self._stored(add, weight), weight, axis)
         layer.replace_input_with(1, value)
@@ -129,14 +129,14 @@ class _Weight:
     def _for_four_bits(self, layer: ir.Node, weight: Codes, source: ActivationMark) -> ir.Value:
         """The model's bias is a float, so it is fitted to the output's codes, or added after."""
         if layer.op_type == "MatMul":
-            _settle_added_bias(layer, weight.codes.shape[1])
+            layers.settle_added_bias(layer, weight.codes.shape[1])
         has_bias = editing.operand(layer, 2) is not None
         if layer.op_type != "Conv":
             if has_bias:
-                _add_bias_after(layer)
+                layers.add_bias_after(layer)
         elif not _ends_in_four_bits(layer, weight):
             weight = four_bits.as_product(layer, weight)
-        elif has_bias and (bias := _constant_bias(layer, len(weight.codes))) is not None:
+        elif has_bias and (bias := layers.constant_bias(layer, len(weight.codes))) is not None:
             gain = self.mark.target.bias_gain(self.mark.format) or 1
             weight = four_bits.with_fitted_bias(layer, weight, bias, source.scale, gain)
         return self._for_integer_kernel(Before(layer, self.mark.name), layer, weight, source.scale)
@@ -161,13 +161,13 @@ class _Weight:
 
     def _may_overflow(self, layer: ir.Node, weight: Codes, source: ActivationMark) -> bool:
         """Whether some input could take an integer kernel's sum, with its bias, beyond int32."""
-        axis, number = _output_axis(layer), source.format.number
+        axis, number = layers.output_axis(layer), source.format.number
         low, high = number.qmin - source.zero_point, number.qmax - source.zero_point
         gain = self.mark.target.bias_gain(self.mark.format)
         steps = np.zeros(1, np.int32)
         if gain is not None and editing.operand(layer, 2) is not None:
             weight = weight.scaled_up(gain)
-            if (bias := _constant_bias(layer, weight.codes.shape[axis])) is not None:
+            if (bias := layers.constant_bias(layer, weight.codes.shape[axis])) is not None:
                 weight, steps = weight.with_bias(bias, source.scale, axis)
         return weight.overflows(low, high, steps, axis)
 
@@ -176,7 +176,7 @@ class _Weight:
     ) -> ir.Value:
         """The kernel takes int8, and a bias in steps that get finer as the codes get larger."""
         layer.meta["is_exact"], layer.meta[alignment.WEIGHT_SHAPE] = True, weight.codes.shape
-        axis, gain = _output_axis(layer), 1
+        axis, gain = layers.output_axis(layer), 1
         if editing.operand(layer, 2) is not None:
             gain = self.mark.target.bias_gain(self.mark.format) or 1
             weight = self._put_bias(add, layer, weight.scaled_up(gain), input_scale, axis)
@@ -197,8 +197,8 @@ class _Weight:
     def _put_bias(
         self, add: Before, layer: ir.Node, weight: Codes, input_scale: float, axis: int
     ) -> Codes:
-        if (bias := _constant_bias(layer, weight.codes.shape[axis])) is None:
-            _add_bias_after(layer)
+        if (bias := layers.constant_bias(layer, weight.codes.shape[axis])) is None:
+            layers.add_bias_after(layer)
             return weight
         weight, steps = weight.with_bias(bias, input_scale, axis)
         inputs = [
@@ -249,13 +249,6 @@ def _is_lookup(reader: ir.Node, position: int, table: Codes) -> bool:
     return is_rows and has_row_scales and table.codes.ndim == 2 and table.codes.dtype == np.int8
 
 
-def _constant_bias(layer: ir.Node, channels: int) -> np.ndarray | None:
-    """The layer's bias, if it has an int32 form."""
-    bias = editing.constant(layer.inputs[2])
-    is_plain = bias is not None and bias.shape == (channels,) and np.isfinite(bias).all()
-    return bias if is_plain else None
-
-
 def _has_integer_kernel(layer: ir.Node, source: ActivationMark, weight: Codes) -> bool:
     return _has_plain_codes(layer, weight) and source.format.is_static_int8
 
@@ -268,63 +261,6 @@ def _has_plain_codes(layer: ir.Node, weight: Codes) -> bool:
 def _ends_in_four_bits(conv: ir.Node, weight: Codes) -> bool:
     """Whether its output has a 4-bit site, whose codes the kernel can write."""
     has_bias = editing.operand(conv, 2) is not None
-    if has_bias and _constant_bias(conv, len(weight.codes)) is None:
+    if has_bias and layers.constant_bias(conv, len(weight.codes)) is None:
         return False
     return weight.codes[0].size < thresholds.MOST_INPUTS and four_bits.output_of(conv) is not None
-
-
-def _settle_added_bias(matmul: ir.Node, channels: int) -> None:
-    """ONNX Runtime joins a MatMul and an Add into a Gemm, if it has two axes or fixed sizes.
-
-    That Gemm then runs in float, or with a bias that may have overflowed. So the first kind is
-    joined here, and the second gets a bias in a shape that is left alone.
-    """
-    product, readers = matmul.outputs[0], matmul.outputs[0].consumers()
-    if len(readers) != 1 or readers[0].op_type != "Add" or product.is_graph_output():
-        return
-    total = readers[0]
-    position = 1 - total.inputs.index(product)
-    bias = editing.constant(total.inputs[position])
-    if bias is None or product.shape is None or bias.shape not in ((channels,), (1, channels)):
-        return
-    if len(product.shape) == 2:
-        matmul.op_type = "Gemm"
-        matmul.resize_inputs(3)
-        matmul.replace_input_with(
-            2, Before(matmul, f"{matmul.name}").constant("bias", bias.ravel())
-        )
-        editing.replace(total.outputs[0], product)
-    elif len(product.shape) > 2 and product.shape.is_static():
-        padded = Before(total, f"{matmul.name}").constant("bias", bias.reshape(1, 1, -1))
-        total.replace_input_with(position, padded)
-
-
-def _as_matmul(gemm: ir.Node) -> bool:
-    """Only a MatMul becomes MatMulNBits. The caller has to undo ``transB``."""
-    attributes = gemm.attributes
-    factors = attributes.get_float("alpha", 1.0), attributes.get_float("beta", 1.0)
-    if attributes.get_int("transA", 0) or factors != (1, 1):
-        return False
-    if editing.operand(gemm, 2) is not None:
-        _add_bias_after(gemm)
-    gemm.resize_inputs(2)
-    gemm.op_type = "MatMul"
-    attributes.clear()
-    return True
-
-
-def _output_axis(layer: ir.Node) -> int:
-    transposed = layer.op_type == "Gemm" and layer.attributes.get_int("transB") == 1
-    return 0 if layer.op_type == "Conv" or transposed else 1
-
-
-def _add_bias_after(layer: ir.Node) -> None:
-    """For a bias that has no int32 form, such as one that is computed from the input."""
-    product, bias = layer.outputs[0], layer.inputs[2]
-    layer.resize_inputs(2)
-    with editing.after(product, f"{layer.name}/bias") as (add, result):
-        if layer.op_type == "Conv":
-            assert product.shape is not None
-            axes = add.constant("axes", np.arange(1, len(product.shape) - 1))
-            bias = add.node("Unsqueeze", [bias, axes])
-        result(add.node("Add", [product, bias]))
