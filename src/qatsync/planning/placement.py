@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from qatsync.capture.graph import Graph, Key, Path, Port, Use, module_of, numbered, op_name
+from qatsync.capture.graph import Graph, Key, Port, Use, module_of, numbered, op_name
 from qatsync.formats.recipe import Recipe, recipe_for
 from qatsync.formats.scaled import ActivationFormat, WeightFormat
 from qatsync.ops.base import WeightedOp
@@ -14,7 +14,6 @@ from qatsync.ops.layers import Layer
 from qatsync.ops.sites import (
     UNBOUNDED,
     ActivationSite,
-    Fold,
     IntegerBias,
     OpPlan,
     Span,
@@ -22,6 +21,7 @@ from qatsync.ops.sites import (
     WeightSite,
 )
 from qatsync.planning.experts import NOT_ASKED, with_experts
+from qatsync.planning.folds import fold_of
 from qatsync.planning.plan import Anchor, Plan
 from qatsync.planning.scopes import plan_modules
 from qatsync.planning.summary import list_layers
@@ -68,21 +68,7 @@ class _Placement:
         factored: Collection[str],
     ) -> None:
         self.target, self.names, self._checkpointing = target, _op_names(graph), graph.checkpointing
-        self.recipes: dict[Key, Recipe | None] = {}
-        self.float_reasons: dict[Key, str] = {}
-        asked = {k: recipe_for(recipe, module_of(k.path), k in graph.ends) for k in graph.nodes}
-        if recipe.experts or target.always_quantizes_experts:
-            asked, self.float_reasons = with_experts(graph, asked)
-        settled = target.settle(graph, recipe, asked)
-        for key, own in settled.items():
-            if isinstance(own, str):
-                self.float_reasons[key], own = own, None
-            if (stack := graph.nodes[key].stack) and EXPERTS.is_asked_for(_recipe(settled[stack])):
-                own = None
-            if graph.nodes[key].op.is_asked_for(own):
-                self.recipes[key] = own
-            elif own is not None and graph.nodes[key].op == EXPERTS:
-                self.float_reasons[key] = NOT_ASKED
+        self.recipes, self.float_reasons = _recipes(graph, recipe, target)
         self.nodes = {key: graph.nodes[key] for key in self.recipes}
         self.clips: dict[str, Stretch] = {}
         self.pinned: dict[str, Stretch] = {}
@@ -190,7 +176,7 @@ class _Placement:
         return replace(
             plan,
             weight=weight,
-            fold=self._fold(key),
+            fold=fold_of(key, selection, self._checkpointing),
             bias=self._integer_bias(key, plan, weight),
             rounded_before=Use(key, 0) in selection.inputs and not plan.inputs,
         )
@@ -249,27 +235,28 @@ class _Placement:
         self.anchors.append(anchor)
         return self.sites[-1]
 
-    def _fold(self, key: Key) -> Fold | None:
-        if (norm := self.selection.folds.get(key)) is None:
-            return None
-        depth, name = _common_depth(key.path, norm.path), module_of(norm.path)
-        # A module with two names may go by one that does not lead through its caller.
-        while depth and not f"{name}.".startswith(f"{module_of(key.path[:depth])}."):
-            depth -= 1
-        between = {path[:n] for path in (key.path, norm.path) for n in range(depth, len(path) + 1)}
-        owner = module_of(key.path[:depth])
-        if between & self._checkpointing:
-            return None
-        path = tuple(filter(None, name[len(owner) :].split(".")))
-        return Fold(len(key.path) - depth, path, self.selection.placement > 1, self._clamp(norm))
 
-    def _clamp(self, norm: Key) -> str | None:
-        user = self.selection.only_user(norm)
-        if user is None or user.kind not in ("relu", "hardtanh") or not (user.path and norm.path):
-            return None
-        if user not in self.selection.outputs or user.path[:-1] != norm.path[:-1]:
-            return None
-        return module_of(user.path).removeprefix(module_of(user.path[:-1])).lstrip(".")
+def _recipes(
+    graph: Graph, recipe: Recipe, target: Target
+) -> tuple[dict[Key, Recipe | None], dict[Key, str]]:
+    """The recipe of each op that gets a plan, and why some stay in float against the user's."""
+    recipes: dict[Key, Recipe | None] = {}
+    reasons: dict[Key, str] = {}
+    asked = {key: recipe_for(recipe, module_of(key.path), key in graph.ends) for key in graph.nodes}
+    if recipe.experts or target.always_quantizes_experts:
+        asked, reasons = with_experts(graph, asked)
+    settled = target.settle(graph, recipe, asked)
+    for key, own in settled.items():
+        node = graph.nodes[key]
+        if isinstance(own, str):
+            reasons[key], own = own, None
+        if node.stack and EXPERTS.is_asked_for(_recipe(settled[node.stack])):
+            own = None  # the stack's own site rounds its matrices
+        if node.op.is_asked_for(own):
+            recipes[key] = own
+        elif own is not None and node.op == EXPERTS:
+            reasons[key] = NOT_ASKED
+    return recipes, reasons
 
 
 def _recipe(settled: Recipe | str | None) -> Recipe | None:
@@ -287,11 +274,6 @@ def _union(span: Span, other: Span | None) -> Span:
     if other is None or span == (0, 0):
         return other or span
     return min(span[0], other[0]), max(span[1], other[1])
-
-
-def _common_depth(a: Path, b: Path) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((depth for depth, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
 def _op_names(graph: Graph) -> dict[Key, str]:
