@@ -41,3 +41,25 @@ def test_restoring_takes_the_moments_and_keeps_this_runs_options():
     assert torch.equal(moment, old.state[model[0].weight]["momentum_buffer"])
     assert moment.stride() == moved[0].weight.stride()
     assert new.param_groups[0]["momentum"] == 0.5
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize("name", ["sgd", "sgd_nesterov", "adamw"])
+def test_a_fused_optimizer_takes_a_first_gradient_that_comes_late(monkeypatch, name, resumed):
+    def trained(*kinds):
+        weights, state = torch.nn.ParameterList([torch.ones(2), torch.ones(2)]), None
+        for count, kind in enumerate(kinds, 1):
+            monkeypatch.setattr(optim.graph_device, "TYPE", kind)
+            if state is None or resumed:
+                optimizer = optim.create(weights, Settings(opt=name), torch.device("cpu"))
+            if state is not None and resumed:
+                optim.restore(optimizer, state)
+            optim.set_rate(optimizer, 0.125)
+            sum(weight.square().sum() for weight in weights[:count]).backward()
+            optimizer.step()
+            state = optimizer.state_dict()
+        return list(weights), optimizer.defaults["fused"]
+
+    actual, fused = trained("cuda" if resumed else "cpu", "cpu", "cpu")
+    torch.testing.assert_close(actual, trained("cuda", "cuda", "cuda")[0])
+    assert fused

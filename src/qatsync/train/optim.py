@@ -32,7 +32,17 @@ def create(model: nn.Module, settings: Settings, device: torch.device) -> Optimi
         warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         return torch.optim.AdamW(groups, capturable=fused, **options)
     nesterov = settings.opt == "sgd_nesterov"
-    return torch.optim.SGD(parameters, momentum=settings.momentum, nesterov=nesterov, **options)
+    sgd = torch.optim.SGD(parameters, momentum=settings.momentum, nesterov=nesterov, **options)
+    _start_momenta(sgd)
+    return sgd
+
+
+def _start_momenta(optimizer: Optimizer) -> None:
+    """Fused SGD fails on a parameter whose first gradient comes late, as under layer drop."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["fused"] and group.get("momentum") else ():
+            if optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def restore(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -45,6 +55,7 @@ def restore(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             if name != "step" and isinstance(value, Tensor):
                 # Fused kernels need the parameter's memory format.
                 state[name] = torch.empty_like(parameter).copy_(value)
+    _start_momenta(optimizer)
 
 
 def _fits(optimizer: Optimizer, states: Any) -> bool:
