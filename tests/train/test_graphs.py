@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from qatsync.train import optim
 from qatsync.train.captured_step import CapturedStep
 from qatsync.training.cuda_graphs.recording import Recording
 from tests.cuda_graphs.conftest import device  # noqa: F401
@@ -47,3 +48,13 @@ def test_a_step_that_cannot_be_captured_keeps_the_models_graph(
     assert set(replays) == {Recording}
     said = capsys.readouterr()
     assert (said.out + said.err).count("optimizer stays outside the CUDA graph, because it w") == 1
+
+
+@pytest.mark.filterwarnings("error:qatsync")
+def test_layers_that_only_a_graph_runs_are_not_taken_for_bypassed(
+    data, tmp_path, device, replays, monkeypatch
+):
+    monkeypatch.setattr(optim, "can_be_captured", lambda *_: False)  # as with fp16 or DDP
+    flags = f"--device {device} --no-compile --no-tune --epochs 1 --drop-last"
+    train(data, tmp_path, f"{flags} --global-batch-size 4 --accumulation-steps 4", "steady")
+    assert len(replays) == 11 * 4 - 3

@@ -5,6 +5,8 @@ import math
 import sys
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -46,8 +48,17 @@ def _note(token: str, site: str, is_traced: bool) -> None:
 
 def forget_trained(root: Root) -> None:
     """What ran before the first step may have been a trial forward, and not the training loop."""
-    if vars(root).get("_qatsync_graphs") is None:  # a replayed CUDA graph tells nothing
-        _counts_from[root] = next(_clock)
+    _counts_from[root] = next(_clock)
+
+
+@contextmanager
+def replayed_later(roots: Sequence[Root]) -> Iterator[None]:
+    """Around the capture of a CUDA graph, which like a compiled forward tells only once."""
+    start = next(_clock)
+    yield
+    for root in roots:
+        runs = _last_run[root._qatsync.plan.token]
+        runs.update({site: math.inf for site, when in runs.items() if when > start})
 
 
 def _trained(root: Root) -> set[str]:

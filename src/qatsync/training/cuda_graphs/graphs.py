@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qatsync.runtime.changes import replayed_later
 from qatsync.training.cuda_graphs import audit, device, obstacles
 from qatsync.training.cuda_graphs.call import Call, Forward, output_tensors, replaced
 from qatsync.training.cuda_graphs.recording import Recording
@@ -205,7 +206,7 @@ class CudaGraphs:
     ) -> Recording:
         check = _checker_of_side_effects(call, snapshot)
         try:
-            with _capturing:
+            with _capturing, replayed_later(snapshot.roots):
                 recording = Recording(forward, call, snapshot, shape.use.outputs)
         except NotReplayable:
             raise
