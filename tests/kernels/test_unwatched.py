@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -123,6 +124,15 @@ def test_a_norm_that_prepare_did_not_meet_stays_watched(device):
     gate.more = lambda gate, y: F.batch_norm(y, None, None, training=True)
     [model(x) for _ in range(3)]
     assert gate.modes == [1, 1, 1]
+
+
+def test_a_sharded_module_stays_among_the_callers_of_its_layers(device):
+    model, gate, x = prepared(device)
+    gate.__class__ = type("Sharded", (FSDPModule, Gate), {})  # as fully_shard does
+    callers = []
+    gate.more = lambda gate, y: (callers.append((modes.current() or modes.resting()).module), y)[1]
+    model(x), model(x)
+    assert (gate.modes, callers) == ([1, 0], [gate, gate])
 
 
 def test_an_error_leaves_no_mode_behind(device):

@@ -8,6 +8,7 @@ with another module's weight. The forwards that ``GpuForward`` watches still do 
 from torch import nn
 
 from qatsync import _torch_private as private
+from qatsync.distributed.shards import is_fsdp1, is_fsdp2
 from qatsync.planning.plan import ModulePlan, Table
 
 
@@ -23,4 +24,6 @@ def is_idle(module: nn.Module, table: Table) -> bool:
 
 def needs_no_frame(module: nn.Module, plan: ModulePlan) -> bool:
     """For a module whose caller is idle too, and so has no scope of its own for it."""
+    if is_fsdp1(module) or is_fsdp2(module):  # gathered.py looks for them among a layer's callers
+        return False
     return is_idle(module, plan.scope.train if module.training else plan.scope.eval)
