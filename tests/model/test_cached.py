@@ -169,6 +169,39 @@ def test_later_forwards_need_no_frames_and_still_follow_changes():
         assert torch.equal(in_float(), -expected[2])
 
 
+@pytest.mark.parametrize("recipe", ["int8", "int4-weight-only"])
+@torch.no_grad()
+def test_merging_and_unmerging_an_adapter_are_followed(recipe):
+    """PEFT does both through ``.data``."""
+    import peft
+
+    x = torch.randn(3, 32)
+    model = qatsync.prepare(nn.Sequential(nn.Linear(32, 4)).eval(), x, recipe)
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(model, config).eval()
+
+    def outputs():
+        with model.disable_adapter():
+            yield model(x)
+        model.merge_adapter()
+        yield model(x)
+        with model.disable_adapter():
+            yield model(x)
+
+    expected = list(outputs())
+    with qatsync.cached(model):
+        torch.testing.assert_close(list(outputs()), expected)
+
+
+@torch.inference_mode()
+def test_a_state_dict_is_followed_by_a_model_whose_tensors_have_no_versions():
+    (model, x), (other, _) = prepared(), prepared()
+    with qatsync.cached(model):
+        model(x)
+        model.load_state_dict(other.state_dict())
+        assert torch.equal(model(x), other(x))
+
+
 def test_misuse():
     with pytest.raises(ValueError, match="not a prepared model"), qatsync.cached(Residual()):
         pass

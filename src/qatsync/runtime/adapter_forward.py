@@ -15,6 +15,7 @@ from qatsync.runtime import methods
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.notices import warn_once
 from qatsync.runtime.state import MARK, Root, is_prepared
+from qatsync.runtime.weight_cache import forget_rounded
 
 _OWN = ModulePlan("an adapter", IN_FLOAT)
 
@@ -55,11 +56,11 @@ def merge(
     others = [each for pair in ties.items() if key in pair for each in pair if each != key]
     if any(attribute(root, other) is base.weight for other in others):
         base.weight = nn.Parameter(base.weight.detach().clone(), base.weight.requires_grad)
-    return original(layer, name, shadowed)(*args, **kw)
+    return rewrite(layer, root, plan, name, shadowed, *args, **kw)
 
 
 def merge_apart(
-    layer: Any, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
+    layer: Any, root: Root, plan: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
 ) -> Any:
     """``merge`` of an adapter that was trained beside the rounded weight, and not inside it."""
     # An adapter that merges in each forward, as attention's does, has been trained that way.
@@ -73,6 +74,14 @@ def merge_apart(
             "weight. Merging rounds their sum, which is another model than the one that was "
             "trained. Export the model unmerged, or call qatsync.refresh and train on.",
         )
+    return rewrite(layer, root, plan, name, shadowed, *args, **kw)
+
+
+def rewrite(
+    layer: Any, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
+) -> Any:
+    """``merge`` or ``unmerge``, which write to the weight through ``.data``."""
+    forget_rounded(root)
     return original(layer, name, shadowed)(*args, **kw)
 
 

@@ -18,6 +18,7 @@ from qatsync.runtime.lookahead import Lookahead, Schedule
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.state import Root
 from qatsync.runtime.statistics_backup import Buffers, StatisticsBackup
+from qatsync.runtime.weight_cache import cache_of
 
 _DATA_ACCESS = frozenset({Tensor.data.__get__, Tensor.data.__set__})  # type: ignore[attr-defined]
 
@@ -61,7 +62,9 @@ class GpuForward:
         ranges = root.qatsync_ranges
         trains = root.training and type(root._qatsync.quantizer) is Quantizer
         suits = trains and ranges.dtype == torch.float32 and dispatch.suits_kernels(ranges)
-        return cls(root) if suits and is_ordinary() and not private.in_backward() else None
+        if not suits or cache_of(root) is not None:  # a cache would not see statistics move
+            return None
+        return cls(root) if is_ordinary() and not private.in_backward() else None
 
     def __init__(self, root: Root) -> None:
         state, ranges = root._qatsync, root.qatsync_ranges

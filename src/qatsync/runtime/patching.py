@@ -99,6 +99,7 @@ def _wrap(module: nn.Module, root: Root, module_plan: ModulePlan) -> None:
         _override(module, root, module_plan, "compile", compiled_blocks.compile_block)
     if adapters.is_adapter(module):
         _override(module, root, module_plan, "merge", adapter_forward.merge_apart)
+        _override(module, root, module_plan, "unmerge", adapter_forward.rewrite)
     if isinstance(module, torch.fx.GraphModule):
         _override(module, root, module_plan, "__deepcopy__", graph_modules.deep_copy)
         _override(module, root, module_plan, "__reduce_ex__", graph_modules.reduce)
@@ -158,6 +159,7 @@ def _adopt_adapter(layer: nn.Module, root: Root) -> None:
         if adapters.ADOPTED not in vars(each):
             _override(each, root, plan, "forward", adapter_forward.run)
             _override(each, root, plan, "merge", adapter_forward.merge)
+            _override(each, root, plan, "unmerge", adapter_forward.rewrite)
             vars(each)[adapters.ADOPTED] = True
 
 

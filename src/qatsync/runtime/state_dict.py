@@ -15,6 +15,7 @@ from qatsync.runtime.notices import some
 from qatsync.runtime.replanning import take_plan
 from qatsync.runtime.state import Root
 from qatsync.runtime.tables import flat_tables
+from qatsync.runtime.weight_cache import forget_rounded
 
 _TABLES = ("qatsync_ranges", "qatsync_updates")
 _CLIPS, _DELTAS = "qatsync_clips", "qatsync_nudges"
@@ -59,6 +60,7 @@ def _load(
     _errors: list[str],
 ) -> None:
     """Runs before anything is copied, on torch's own shallow copy of the caller's dict."""
+    forget_rounded(root)
     if metadata.get("assign_to_params_buffers"):
         meta.before_assignment(root, entries)
     is_prepared = any(prefix + key in entries for key in (*_TABLES, HEADER))

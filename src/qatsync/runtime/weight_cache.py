@@ -93,6 +93,12 @@ def cache_of(root: nn.Module) -> WeightCache | None:
     return None if private.in_functorch_transform() else caches.get(root)
 
 
+def forget_rounded(root: nn.Module) -> None:
+    """For writes that move no version: through ``.data``, fused, or to inference tensors."""
+    if (cache := cache_of(root)) is not None:
+        cache.clear()
+
+
 @contextmanager
 def caching(roots: Sequence[nn.Module]) -> Iterator[None]:
     """Sharded models are left out: no worker may have room for all of their weights."""

@@ -14,7 +14,7 @@ from qatsync.runtime import changes, state_dict
 from qatsync.runtime.notices import warn_once
 from qatsync.runtime.state import Root, roots
 from qatsync.runtime.tables import follow_ranges
-from qatsync.runtime.weight_cache import cache_of
+from qatsync.runtime.weight_cache import forget_rounded
 from qatsync.training import agreement, fsdp1, sync
 
 _steps_without_deltas: weakref.WeakKeyDictionary[Root, float] = weakref.WeakKeyDictionary()
@@ -107,8 +107,7 @@ def _check_deltas_are_held(root: Root, held: set[int]) -> None:
 def after_step(root: Root, optimizer: Optimizer, held: set[int]) -> None:
     """``held`` has the ids of the optimizer's parameters, some of which are this model's."""
     state_dict.check_loaded_properly(root)
-    if (cache := cache_of(root)) is not None:
-        cache.clear()  # a fused optimizer's writes leave no trace
+    forget_rounded(root)
     with fsdp1.deltas_whole(root):
         _after_step(root, optimizer, held)
 
