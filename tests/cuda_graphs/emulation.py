@@ -5,11 +5,13 @@ model's. So everything but ``cuda_graphs/device.py`` is tested without a GPU.
 """
 
 import contextlib
+import functools
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qatsync._torch_private import active_modes
 from qatsync.backends import dispatch
 from qatsync.formats import reference
 from qatsync.training.cuda_graphs import device
@@ -83,3 +85,19 @@ def install(set_attribute):
     set_attribute(device, "Capturer", Capturer)
     set_attribute(dispatch, "_host_takes", lambda *_: False)  # these shortcuts read values
     set_attribute(reference, "_host_can_look", lambda _: False)
+
+
+def record_kernels(set_attribute):
+    """Make each launch in Triton's interpreter one op of a graph."""
+    from triton.runtime.interpreter import GridExecutor
+
+    run = GridExecutor.__call__
+
+    def launch(executor, *args):
+        capturers = [mode for mode in active_modes()[1] if isinstance(mode, Capturer)]
+        if not capturers:
+            return run(executor, *args)
+        with _disable_current_modes():
+            return capturers[0].__torch_dispatch__(functools.partial(run, executor), (), args)
+
+    set_attribute(GridExecutor, "__call__", launch)

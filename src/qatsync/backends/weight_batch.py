@@ -134,6 +134,7 @@ class _RoundAll(torch.autograd.Function):
         # is saved at the first. So backward reads its own list; saving only tells hooks of it.
         if private.top_saved_tensors_hooks() is not None:
             ctx.save_for_backward(*tensors)
+            versions = None  # as in autograd: a CUDA graph's backward outlives many steps
         ctx.given = layout, deltas, tensors, versions
         return tuple(results)
 
@@ -142,7 +143,7 @@ class _RoundAll(torch.autograd.Function):
         layout, deltas, tensors, before = ctx.given
         pairs = by_layer(grads, 2)
         used = [grad is not None or shift is not None for grad, shift in pairs]
-        if (now := private.versions_or_zeros(tensors)) != before:
+        if before is not None and (now := private.versions_or_zeros(tensors)) != before:
             _check_unchanged(layout, used, before, now)
         if torch.is_grad_enabled() or _addresses(tensors) != layout.addresses or not any(used):
             return None, *_by_reference(layout, deltas, tensors, pairs)
