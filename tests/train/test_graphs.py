@@ -51,9 +51,7 @@ def test_a_step_that_cannot_be_captured_keeps_the_models_graph(
 
 
 @pytest.mark.filterwarnings("error:qatsync")
-def test_layers_that_only_a_graph_runs_are_not_taken_for_bypassed(
-    data, tmp_path, device, replays, monkeypatch
-):
+def test_replayed_layers_are_not_taken_for_bypassed(data, tmp_path, device, replays, monkeypatch):  # noqa: F811
     monkeypatch.setattr(optim, "can_be_captured", lambda *_: False)  # as with fp16 or DDP
     flags = f"--device {device} --no-compile --no-tune --epochs 1 --drop-last"
     train(data, tmp_path, f"{flags} --global-batch-size 4 --accumulation-steps 4", "steady")
