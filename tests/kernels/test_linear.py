@@ -216,6 +216,29 @@ def test_a_compiled_graph_runs_the_kernels(device, paths, recipe, target, backen
     assert saved_bytes(compiled, x) < model[0].weight.nbytes / 2
 
 
+class Again(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(32, 32), nn.Linear(32, 16)
+
+    def forward(self, x):
+        for _ in range(len(x)):
+            x = 2 * self.a(x)
+        return self.b(x[1:])
+
+
+@pytest.mark.runs("tokens._encode")
+def test_a_compiled_graph_observes_what_eager_mode_does(device):
+    """Its sites see unlike numbers of tokens, run more often than planned, and get a NaN."""
+    x = torch.randn(4, 32, device=device)
+    model = qatsync.prepare(Again().to(device), x[:2], more_examples=[x[:3]])
+    twin, x[1] = copy.deepcopy(model), math.nan
+    torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+    twin(x)
+    assert twin._qatsync_pending.isfinite().all()
+    assert torch.equal(model._qatsync_pending, twin._qatsync_pending)
+
+
 @ON_CODES
 def test_a_fused_loss_gets_the_quantized_input_of_the_head(device):
     model, x = layer(device, shape=(5, 32, 16))
@@ -274,6 +297,7 @@ def test_the_ops_keep_their_promises_to_the_compiler(device):
     calls = {
         "encode": (x.t(), ranges, 0, uint8),
         "decode": (codes, table, torch.float16),
+        "extremes_of": ([table, table[:3].clone(), table + 1],),
         "round_weight": (weight, ratio, None, grid, torch.float16),
         "weight_gradients": (grad.t(), weight, scales, grid),
         "times_rounded": (grad, weight, scales, grid),

@@ -14,7 +14,7 @@ import qatsync
 from qatsync._torch_private import mode_count
 from qatsync.backends import linear_choice
 from qatsync.interception import modes
-from qatsync.runtime import gpu_forward
+from qatsync.runtime import gpu_forward, unwatched
 
 pytestmark = [
     pytest.mark.runs("rows._forward"),
@@ -143,3 +143,21 @@ def test_an_error_leaves_no_mode_behind(device):
         model(x)
     assert gate.modes == [1, 0]
     assert (mode_count(), modes.resting()) == (0, None)
+
+
+def test_compiled_modules_share_a_frame_and_still_warn(device, monkeypatch):
+    model, gate, x = prepared(device)
+    twin, shares, answers = copy.deepcopy(model), unwatched.shares_frame, []
+
+    def noted(*args):
+        answers.append(shares(*args))
+        return answers[-1]
+
+    monkeypatch.setattr(unwatched, "shares_frame", noted)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(results(compiled, x), results(twin, x))
+    assert answers == [True] * 3 + [False] * 2  # the block, its gate and `product`; q and k
+    gate.more = lambda gate, y: F.linear(y, gate.q.weight)
+    with pytest.warns(UserWarning, match="was not met by prepare"):
+        compiled(x)

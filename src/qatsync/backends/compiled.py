@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qatsync._torch_private import run_while_tracing
+from qatsync.backends import kernel_ops
 from qatsync.backends.sums import Sums
 from qatsync.formats.reference import memory_order, steps_over
 from qatsync.formats.scaled import ActivationFormat
@@ -25,6 +26,9 @@ class CompiledSites:
     def __init__(self) -> None:
         self.by_parts: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
         self.seen: Tensor | None = None
+        self.encoded: list[
+            tuple[int, Tensor]
+        ] = []  # sites' rows, and ``kernel_ops.encode``'s tables
         self.sums = Sums()
         self.tables: dict[str, list[Tensor]] = {}
 
@@ -58,6 +62,10 @@ class CompiledSites:
         for parts, rows in self.by_parts.items():
             sides = torch.cat([side.to(pending) for pair in rows.values() for side in pair])
             _raise_rows(pending, list(rows), sides.view(-1, 2, parts).amax(2))
+        if self.encoded:
+            seen = kernel_ops.extremes_of([table for _, table in self.encoded])
+            index = torch.tensor([[row, row] for row, _ in self.encoded], device=pending.device)
+            pending.scatter_reduce_(0, index, seen, "amax")  # a site may have run several times
         if self.seen is not None:
             pending.clamp_(min=self.seen)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qatsync.backends.opaque import kernel_op, kernels
+from qatsync.formats.ranges import NOTHING
 
 
 def _per_row(weight: Tensor, grid: list[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -138,6 +139,18 @@ def encode_and_observe(
     outputs = codes, table, bits if can_clip(ranges, grid) else None
     kernels("tokens").encode(x.contiguous(), outputs, (ranges, pending, row), grid)
     return results
+
+
+@kernel_op(lambda tables: tables[0].new_empty(len(tables), 2))
+def extremes_of(tables: list[Tensor]) -> Tensor:
+    """A row of ``reference.extremes`` for each table of ``encode``, in a few launches for all."""
+    rows: dict[int, Tensor] = {}
+    for tokens in set(map(len, tables)):
+        alike = {place: table for place, table in enumerate(tables) if len(table) == tokens}
+        sides = torch.stack(list(alike.values()))[..., 2:]
+        sides[..., 0].neg_()
+        rows.update(zip(alike, sides.nan_to_num(NOTHING, NOTHING, NOTHING).amax(1), strict=True))
+    return torch.stack([rows[place] for place in range(len(tables))])
 
 
 @kernel_op(lambda codes, table, dtype: torch.empty_like(codes, dtype=dtype))

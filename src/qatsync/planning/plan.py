@@ -85,16 +85,17 @@ class Plan(Shared):
     recipes: dict[str, Recipe | None]  # for each module with an op
     causes: dict[str, set[str]]  # for each site: the modules whose recipes put it there
     token: str = field(default_factory=lambda: uuid4().hex)  # tells plans apart in warnings
+    # Also a frozen one that is spelled as arithmetic. No property, since torch.compile reads it.
+    has_norms: bool = field(init=False, default=True)
+
+    def __post_init__(self) -> None:
+        found = any(key.kind == "batch_norm" or op.fold for key, op in self.ops.items())
+        object.__setattr__(self, "has_norms", found)
 
     @cached_property
     def rounds_only_weights(self) -> bool:
         """Whether no op quantizes an activation, or folds a norm."""
         return all(op == OpPlan(op.name, weight=op.weight) for op in self.ops.values())
-
-    @cached_property
-    def has_norms(self) -> bool:
-        """Whether it has a batch norm, also a frozen one that is spelled as arithmetic."""
-        return any(key.kind == "batch_norm" or op.fold for key, op in self.ops.items())
 
     @property
     def learns_scales(self) -> bool:

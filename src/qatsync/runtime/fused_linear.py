@@ -88,6 +88,8 @@ def _codes(call: ModuleCall, site: ActivationSite, x: Tensor, dtype: torch.dtype
     if not torch.compiler.is_compiling():
         return linear.encoded(x, ranges, pending, site.row, grid, dtype)
     codes = linear.encoded(x, ranges, None, site.row, grid, dtype)
-    if pending is not None:
-        dispatch.record(codes[2][:, 2:], pending, site.row, call.compiled)
+    if pending is not None and call.compiled is not None:
+        call.compiled.encoded.append((site.row, codes[2]))
+    elif pending is not None:
+        dispatch.observe(codes[2][:, 2:], pending, site.row)
     return codes

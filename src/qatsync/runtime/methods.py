@@ -47,10 +47,14 @@ def run(
 ) -> Any:
     """Call ``forward``, or a method that it calls in turn, under a new frame."""
     outer, is_eager = modes.current(), not torch.compiler.is_compiling()
-    if outer is None and is_eager and (idle := modes.resting()) is not None:
-        if idle.root is root and shadowed is None and unwatched.needs_no_frame(module, module_plan):
+    if outer is None and is_eager and (resting := modes.resting()) is not None:
+        is_plain = resting.root is root and shadowed is None
+        if is_plain and unwatched.runs_while_resting(module, module_plan):
             return getattr(type(module), name)(module, *args, **kw)
         return modes.call_woken(run, module, root, module_plan, name, shadowed, *args, **kw)
+    is_traced_child = not is_eager and type(outer) is Frame and outer.root is root
+    if is_traced_child and shadowed is None and unwatched.shares_frame(outer, module, module_plan):
+        return getattr(type(module), name)(module, *args, **kw)
     is_simple = is_eager and shadowed is None and len(args) == 1 and not kw
     if is_simple and (y := gpu_layers.run(outer, module, root, module_plan, args[0])) is not None:
         return y
@@ -93,7 +97,7 @@ def run(
         frame.gpu = gpu
         with closing(gpu):
             output = modes.call_under(frame, outer, forward, args, kw)
-    elif is_eager and _may_rest(frame):
+    elif is_eager and unwatched.may_rest(frame):
         output = modes.call_under(frame, outer, modes.call_resting, (forward, *args), kw)
     elif parent is None or not is_simple or (output := fast_path.run(frame, args[0])) is None:
         output = modes.call_under(frame, outer, forward, args, kw)
@@ -104,12 +108,6 @@ def run(
     if outer is None and module is not root:
         hugging_face.as_input_of_the_head(root, output)
     return output
-
-
-def _may_rest(frame: Frame) -> bool:
-    if frame.gpu is None or frame.gpu.watches or type(frame) is not Frame:
-        return False
-    return private.mode_count() == 1 and unwatched.is_idle(frame.module, frame.table)
 
 
 @private.run_while_tracing
