@@ -174,7 +174,7 @@ def _hardware(add: Callable[..., None]) -> None:
     add("--nproc", size, "workers to start on this machine; not needed under torchrun")
     add("--amp", ("bf16", "fp16", "off"), "mixed precision; alone: bf16", nargs="?", const="bf16")
     add("--compile", switch, "torch.compile the model (default: for long runs on a GPU)")
-    add("--cuda-graph", switch, "replay forward and backward from CUDA graphs (default: on GPUs)")
+    add("--cuda-graph", switch, "replay steps from CUDA graphs (default: on GPUs)")
     add("--channels-last", switch, "channels-last memory format (default: on a GPU)")
     add("--find-unused-parameters", bool, "for models that skip parameters, on several workers")
     add("--dist-timeout", seconds, "seconds to wait for another worker")
