@@ -56,6 +56,29 @@ def test_a_commit_between_forward_and_backward_changes_no_gradient(device):
     assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
 
 
+@pytest.mark.parametrize("way", ["apart", "in place", "in a view"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_gradient_penalty(device, by_reference, way, frozen):
+    """Before a frozen layer, nothing but the SiLU's input leads to the second derivative."""
+
+    def gradients(model):
+        leaf = x.clone().requires_grad_()
+        y = model(leaf)
+        (slope,) = torch.autograd.grad(y.sum(), leaf, create_graph=True)
+        return torch.autograd.grad(slope.square().sum() + y.sum(), [leaf, model[0].weight])
+
+    view = nn.Identity()
+    layers = nn.Conv1d(2, 2, 1), view, nn.SiLU(way != "apart"), nn.Conv1d(2, 2, 1)
+    x = 3 * torch.randn(2, 2, 4, device=device)
+    model = qatsync.prepare(nn.Sequential(*layers).to(device), 0.6 * x)
+    if way == "in a view":
+        view.register_forward_hook(lambda _, args, y: y.view(y.shape))
+    model[3].requires_grad_(not frozen)
+    torch.testing.assert_close(
+        gradients(model), by_reference(gradients, model), rtol=1e-4, atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_compiled_graph_runs_the_kernel(device, in_place):
     torch.compiler.reset()

@@ -7,8 +7,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from qatsync._torch_private import base_of
+from qatsync.backends.triton import activation
 from qatsync.backends.triton.launch import launch
 from qatsync.backends.triton.layout import in_order
 from qatsync.backends.triton.rounding import (
@@ -109,7 +110,7 @@ def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: Sequence[int]) -> Ten
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sites: Sites, in_place: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, sites: Sites, in_place: bool) -> Any:
         new, spans = torch.empty_like(x), sites[0].new_empty(6)
         y, kept = (x, new) if in_place else (new, x)
         forward(x, y, new if in_place else None, spans, sites)
@@ -117,19 +118,37 @@ class _Gated(torch.autograd.Function):
             ctx.mark_dirty(x)
         ctx.save_for_backward(kept, spans)
         ctx.grid = sites[4:]
-        return y
+        ctx.set_materialize_grads(False)
+        # As an output, the copy leads a second derivative back to the input that was overwritten.
+        return y, kept if in_place else None
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None, of_copy: Tensor | None) -> Any:
+        if grad is None:
+            return of_copy, None, None
         x, spans = ctx.saved_tensors
-        return backward(grad, x, spans, ctx.grid), None, None
+        function = _differentiable_backward if torch.is_grad_enabled() else backward
+        grad = function(grad, x, spans, ctx.grid)
+        return grad if of_copy is None else grad + of_copy, None, None
+
+
+def _differentiable_backward(grad: Tensor, x: Tensor, spans: Tensor, grid: Sequence[int]) -> Tensor:
+    """By two quantizers, for gradient penalties."""
+
+    def rounded(z: Tensor, row: int) -> Tensor:
+        site = spans.view(-1, 2), None, row, grid[0], grid[1]
+        return activation.fake_quantize(z, *site, None, False, None, 1.0)
+
+    y = rounded(x * rounded(x.sigmoid(), 0), 1)
+    return torch.autograd.grad(y, x, grad, create_graph=True)[0]
 
 
 def silu(x: Tensor, sites: Sites, in_place: bool) -> Tensor:
     """See ``dispatch.fused_silu``. ``x`` is dense."""
     if x.requires_grad and torch.is_grad_enabled():
-        return _Gated.apply(x, sites, in_place)
+        if in_place and base_of(x) is not x:  # a Function that writes to a view has one output
+            return x.copy_(silu(x.clone(), sites, True))
+        return _Gated.apply(x, sites, in_place)[0]
     y = x if in_place else torch.empty_like(x)
     forward(x, y, None, None, sites)
     if in_place:
