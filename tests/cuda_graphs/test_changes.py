@@ -1,8 +1,11 @@
 """No graph outlives what it was captured for, and all else that takes a model still works."""
 
+import contextvars
 import copy
+import dataclasses
 import io
 import pickle
+import threading
 import types
 
 import pytest
@@ -90,6 +93,57 @@ def test_a_change_is_followed_by_a_new_capture(device, change):
         return outputs + train(model, device, range(4, 9))
 
     assert replays(compare(prepared(device, Tuned()), loop)) == [2]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+def scheduler():
+    return torch.optim.lr_scheduler.StepLR(sgd(nn.Linear(1, 1)), 1)
+
+
+# How to make each, read its number, and change that.
+HOLDERS = {
+    "slots": (Slotted, lambda h: h.gain, lambda h: setattr(h, "gain", 2.0)),
+    "thread": (threading.local, lambda h: getattr(h, "gain", 1), lambda h: setattr(h, "gain", 2)),
+    "context": (lambda: contextvars.ContextVar("gain"), lambda h: h.get(1), lambda h: h.set(2)),
+    "scheduler": (scheduler, lambda h: 50 * h.get_last_lr()[0], lambda h: h.step()),
+    "optimizer": (
+        lambda: scheduler().optimizer,
+        lambda h: 50 * h.param_groups[0]["lr"],
+        lambda h: h.param_groups[0].update(lr=0.04),
+    ),
+    "distribution": (
+        lambda: torch.distributions.Normal(1.0, 1.0),
+        lambda h: h.mean,
+        lambda h: setattr(h, "loc", torch.tensor(2.0)),
+    ),
+}
+
+
+class Reading(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * self.read(self.holder)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_number_in_another_kind_of_object(device, name):
+    make, read, change = HOLDERS[name]
+
+    def loop(model):
+        model.holder = make()
+        outputs = train(model, device, range(4))
+        change(model.holder)
+        return outputs + train(model, device, range(4, 9))
+
+    model = Reading(6, 2)
+    model.holder, model.read = make(), read
+    model = prepared(device, model)
+    model.holder = None  # not all can be copied
+    assert replays(compare(model, loop)) == [2]
 
 
 def test_a_number_in_a_cpu_tensor(device):

@@ -23,7 +23,7 @@ class Doing(Residual):
         super().__init__()
         self.deed, self.calls, self.log = deed, 0, {"outputs": []}
         self.python_generator, self.numpy_generator = random.Random(0), np.random.default_rng(0)
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator, self.gains = torch.Generator().manual_seed(0), iter(range(1, 99))
 
     def forward(self, x):
         y = super().forward(x)
@@ -70,6 +70,7 @@ DEEDS = {
     "cpu": (lambda m, x, y: y * torch.rand(()), "the CPU's random numbers"),
     "own cpu": (lambda m, x, y: y * torch.rand((), generator=m.generator), "changes generator"),
     "counter": (counts, "changes calls"),
+    "iterator": (lambda m, x, y: y * next(m.gains), "reads the iterator gains"),
     "global": (counts_globally, "changes CALLS"),
     "class": (counts_on_the_class, "changes Doing.total"),
     "list": (lambda m, x, y: m.log["outputs"].append(y.detach()), "changes log.outputs"),

@@ -19,6 +19,7 @@ from qatsync import _torch_private as private
 
 _STANDARD = frozenset({*sys.stdlib_module_names, "numpy"})
 _FRAMEWORK = frozenset({"torch", "triton", "qatsync"})
+_READ_USERS_VALUES = ("torch.distributions", "torch.optim")
 
 _PYTHON_DRAW = "draws from Python's random numbers"
 _BUILT_IN_CALLS: dict[Any, str] = {
@@ -103,8 +104,10 @@ def auditing(seen: CodeSeen, faults: list[str]) -> Iterator[None]:
         finally:
             sys.setprofile(None)
     for code, namespace in codes.items():
-        if not is_library(namespace.get("__name__")):
+        if not is_library(home := str(namespace.get("__name__"))):
             seen.add(code, namespace)
+        elif home.startswith(_READ_USERS_VALUES):
+            seen.attributes.update(code.co_names)
     for backward in backwards:
         seen.add_unrun(backward)
 

@@ -251,6 +251,8 @@ def _checker_of_side_effects(call: Call, snapshot: Snapshot) -> Callable[[], Non
                 raise NotReplayable(f"it draws from {owner} random numbers")
         if (name := snapshot.change()) is not None:
             raise NotReplayable(f"its forward changes {name}, which a replay would not do")
+        if snapshot.iterators:
+            raise NotReplayable(f"it reads the iterator {snapshot.iterators[0]}")
         if call.contents() != contents:
             raise NotReplayable("its forward writes to its arguments")
 

@@ -5,12 +5,21 @@ A graph repeats the choices that Python made during its capture, on the addresse
 
 import argparse
 import functools
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import attrgetter
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import torch
@@ -27,7 +36,11 @@ from qatsync.training.cuda_graphs.call import is_plain
 _MISSING: Any = object()
 _DEPTH = 6  # how many steps from a module or a global to follow
 _LARGEST_ARRAY = 4096  # of those whose values are compared, in bytes
-_NAMESPACES = (SimpleNamespace, argparse.Namespace)
+# The libraries' classes whose instances hold the user's values.
+_HOLDERS = (
+    *(SimpleNamespace, argparse.Namespace, threading.local, torch.distributions.Distribution),
+    *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+)
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -38,6 +51,7 @@ class Snapshot:
         self.device, self._names = device, code.attributes
         self.modules: dict[nn.Module, str] = {}
         self.tensors: list[Tensor] = []  # those on the device, which graphs read in place
+        self.iterators: list[str] = []  # names only: nothing shows whether they have moved
         self._labels: dict[int, str] = {}  # of all that was visited, by id
         self._containers: list[Any] = []
         self._namespaces: set[int] = set()
@@ -102,8 +116,12 @@ class Snapshot:
             self._add_container(value, label, depth)
         elif isinstance(value, FunctionType | MethodType | functools.partial):
             self._add_function(value, label, depth)
+        elif isinstance(value, ContextVar):
+            self._follow(label, functools.partial(value.get, _MISSING), depth - 1)
         elif (read := _reader_of_hidden_state(value)) is not None:
             self._probe(label, read)
+        elif isinstance(value, Iterator):
+            self.iterators.append(label)
         else:
             self._add_object(value, label, depth)
 
@@ -118,6 +136,8 @@ class Snapshot:
         for key, value in attributes.items():
             if not label and key.endswith("_hooks"):
                 continue  # the model's own run outside its forward
+            if key not in self._names and isinstance(value, Iterator):
+                continue
             if isinstance(value, Tensor) or not key.startswith("_qatsync"):
                 self._visit(value, _join(label, key), _DEPTH)
         self._visit(type(module), type(module).__name__, _DEPTH)
@@ -150,24 +170,30 @@ class Snapshot:
             bound = function.__defaults__ or ()
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             for name, cell in cells:
-                self._visit(self._probe(name, functools.partial(_content, cell)), name, depth - 1)
+                self._follow(name, functools.partial(_content, cell), depth - 1)
         for value in bound:
             self._visit(value, label, depth - 1)
 
     def _add_object(self, value: Any, label: str, depth: int) -> None:
         kind = value if isinstance(value, type) else type(value)
         home = value.__name__ if isinstance(value, ModuleType) else kind.__module__
-        if is_library(home) and kind not in _NAMESPACES:
+        if is_library(home) and not isinstance(value, _HOLDERS):
             return
         attributes = getattr(value, "__dict__", {})
         for name in sorted(self._names.intersection(attributes)):
             self._add_entry(attributes, name, _join(label, name), depth - 1)
+        self._probe(label, _counter_of(self._names, attributes))  # one may join, for a default
+        for name in sorted(self._names.intersection(_slots_of(value))):
+            read = functools.partial(getattr, value, name, _MISSING)
+            self._follow(_join(label, name), read, depth - 1)
         for base in kind.__mro__:
             self._visit(base, base.__name__, depth)
 
     def _add_entry(self, namespace: Mapping[str, Any], key: str, label: str, depth: int) -> None:
-        value = self._probe(label, functools.partial(namespace.get, key, _MISSING))
-        self._visit(value, label, depth)
+        self._follow(label, functools.partial(namespace.get, key, _MISSING), depth)
+
+    def _follow(self, label: str, read: Callable[[], Any], depth: int) -> None:
+        self._visit(self._probe(label, read), label, depth)
 
     def _probe(self, label: str, read: Callable[[], Any]) -> Any:
         self._probes.append((label, read, value := read()))
@@ -186,6 +212,17 @@ def _reader_of_hidden_state(value: Any) -> Callable[[], Any] | None:
         if is_array(value) and getattr(value, "nbytes", 1e9) <= _LARGEST_ARRAY
         else None
     )
+
+
+def _counter_of(names: set[str], attributes: Mapping[str, Any]) -> Callable[[], int]:
+    """How many of ``names`` are among ``attributes``. It counts again when their number changes."""
+    count = functools.lru_cache(1)(lambda _: len(names.intersection(attributes)))
+    return lambda: count(len(attributes))
+
+
+def _slots_of(value: Any) -> list[str]:
+    members = (vars(base).items() for base in type(value).__mro__ if "__slots__" in vars(base))
+    return [name for each in members for name, slot in each if type(slot) is MemberDescriptorType]
 
 
 def _content(cell: CellType) -> Any:
