@@ -189,6 +189,7 @@ def test_a_compiled_mixture_gives_the_same_logits():
             Recipe(Weights(8), None, overrides={"*.mlp": Recipe(Weights(3, "group"), None)}),
         ),
         ("llama4_text", "w4a16"),
+        ("llama4_text", Recipe(Weights(4, "group"), None, overrides={"*.self_attn": None})),
     ],
 )
 def test_transformers_loads_the_experts(kind, recipe, tmp_path):

@@ -22,6 +22,7 @@ from qatsync.exporters.named_tensors import (
     language_model,
     layout_of,
     named_tensors,
+    notes_on,
 )
 from qatsync.exporters.saving import draft_of_folder
 from qatsync.formats.integer import Integer
@@ -59,7 +60,7 @@ def write(model: nn.Module, example: Any, path: Path, *, tokenizer: Any = None) 
     notes = [] if root._qatsync.quantizer is None else list(plan.target.loader_caveats(plan.ops))
     if tokenizer is None:
         notes.append(f"{path} has no tokenizer, which vLLM needs; pass tokenizer=")
-    return notes
+    return [*notes_on(root), *notes]
 
 
 def _check_replaceable(path: Path) -> None:
@@ -96,7 +97,8 @@ class _Contents:
             yield from parts.items()
 
     def _as_saved(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
-        return as_saved(self._root, key, tensor, quantized=bool(self._schemes))
+        quantized = self._root._qatsync.quantizer is not None
+        return as_saved(self._root, key, tensor, quantized=quantized)
 
     def _compressed(self, weight: QuantizedWeight, inputs: bool) -> Iterator[tuple[str, Tensor]]:
         fmt, scales = weight.format, self._as_saved(weight.name, weight.scales)

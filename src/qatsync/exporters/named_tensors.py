@@ -11,7 +11,7 @@ from qatsync.ops.weight_sources import Stored, WeightSource, attribute
 from qatsync.runtime.state import only_root
 from qatsync.runtime.weights import QuantizedWeight, quantized_weights
 from qatsync.targets.language import LanguageTarget, Layout
-from qatsync.targets.rebuilding import check_shapes, rebuilt
+from qatsync.targets.rebuilding import about_replaced, check_shapes, rebuilt
 
 Named = Iterator[tuple[str, Tensor | QuantizedWeight]]
 
@@ -29,6 +29,11 @@ def layout_of(root: Any) -> Layout:
     target = root._qatsync.plan.target
     assert isinstance(target, LanguageTarget)
     return target.layout
+
+
+def notes_on(root: Any) -> list[str]:
+    """A file without a graph is never run here, so only the config can be checked."""
+    return about_replaced(root, rebuilt(root))
 
 
 def check_tokenizer(tokenizer: Any) -> None:

@@ -13,7 +13,7 @@ from qatsync.ops.base import WeightedOp
 from qatsync.ops.sites import OpPlan
 from qatsync.ops.weight_sources import Stacked, Stored, transposed_key
 from qatsync.targets.base import Target
-from qatsync.targets.rebuilding import shapes_of
+from qatsync.targets.rebuilding import about_replaced, check_shapes, rebuilt, shapes_of
 
 SMALLEST_GROUP = 32
 # How each reason starts for which a layer stays in float against the recipe.
@@ -55,6 +55,7 @@ class LanguageTarget(Target, ABC):
     """Its file holds weights by name and no graph, so only stock layers can be quantized."""
 
     layout: Layout = field(default=Layout(), compare=False, repr=False)
+    warnings: tuple[str, ...] = field(default=(), compare=False, repr=False)  # about this model
 
     always_quantizes_experts: ClassVar[bool] = True
     holds_graph: ClassVar[bool] = False
@@ -70,7 +71,15 @@ class LanguageTarget(Target, ABC):
                 f"this {type(model).__name__} is already quantized by another library; start from "
                 "the float model"
             )
-        return replace(self, layout=Layout.of(model))
+        skeleton = rebuilt(model)
+        check_shapes(shapes_of(model), skeleton)
+        replaced = tuple(about_replaced(model, skeleton))
+        target = replace(self, layout=Layout.of(model), warnings=replaced)
+        return target.with_details(model, skeleton)
+
+    @abstractmethod
+    def with_details(self, model: nn.Module, skeleton: Any) -> Self:
+        """The runtime's own part of ``for_model``. ``skeleton`` is what a loader builds."""
 
     def settle(
         self, graph: Graph, recipe: Recipe, asked: Mapping[Key, Recipe | None]
@@ -88,11 +97,12 @@ class LanguageTarget(Target, ABC):
         lost = sum(layer.macs for layer in left)
         share = lost / max(lost + sum(layer.macs for layer in layers if not layer.reason), 1)
         if share <= 0.2:
-            return []
+            return list(self.warnings)
         largest = max(left, key=lambda layer: layer.macs)
         return [
+            *self.warnings,
             f"the target {self.name!r} leaves {share:.0%} of the work that this recipe is for in "
-            f"float, as qatsync.summary lists. Of {largest.name}, {largest.reason}."
+            f"float, as qatsync.summary lists. Of {largest.name}, {largest.reason}.",
         ]
 
     @abstractmethod

@@ -1,21 +1,20 @@
 """llama.cpp, which has its own code for each architecture, and reads Q4_0 and Q8_0 from GGUF."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from torch import nn
 
-from qatsync.capture.graph import Graph, Key, Layer, Node, module_of
+from qatsync.capture.graph import Graph, Key, Node, module_of
 from qatsync.formats.integer import Integer
 from qatsync.formats.recipe import Recipe, recipe_for
 from qatsync.formats.rounded_scales import GgmlBlocks
 from qatsync.formats.scaled import WeightFormat
 from qatsync.formats.specs import Weights
-from qatsync.ops.sites import OpPlan
 from qatsync.targets.language import NO_FORM, LanguageTarget, not_in_groups
 from qatsync.targets.llama_cpp_tokenizers import problem_with_own
-from qatsync.targets.rebuilding import check_shapes, loaded_class, rebuilt, shapes_of
+from qatsync.targets.rebuilding import loaded_class
 
 BLOCK = 32
 # The classes of transformers that can be written, and llama.cpp's names for them.
@@ -36,18 +35,12 @@ _DEPTH_OF_27B = {"gemma2": 46, "gemma3": 62}
 
 @dataclass(frozen=True)
 class LlamaCpp(LanguageTarget):
-    tokenizer_problem: str = field(default="", compare=False, repr=False)
-
     exporter: ClassVar[str] = "gguf"
 
-    def for_model(self, model: nn.Module) -> Self:
-        target = super().for_model(model)
-        check_architecture(model, target.layout.tied)
-        check_shapes(shapes_of(model), rebuilt(model))
-        return replace(target, tokenizer_problem=problem_with_own(model.config))
-
-    def caveats(self, ops: Mapping[Key, OpPlan], layers: Sequence[Layer]) -> list[str]:
-        return [*super().caveats(ops, layers), *filter(None, [self.tokenizer_problem])]
+    def with_details(self, model: nn.Module, skeleton: Any) -> Self:
+        check_architecture(model, self.layout.tied)
+        problem = problem_with_own(model.config)
+        return replace(self, warnings=(*self.warnings, problem)) if problem else self
 
     def recipe(self, given: Recipe | str) -> Recipe:
         # How llama.cpp rounds activations depends on its backend, and is not in the file.

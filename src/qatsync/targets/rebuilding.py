@@ -11,6 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from qatsync.capture.survey import module_info
+from qatsync.distributed import shards
+from qatsync.ops import adapters
+
 
 def loaded_class(model: nn.Module) -> type[Any]:
     """Without subclasses that keep their base's forward, as FSDP's does: no loader knows them."""
@@ -81,6 +85,29 @@ def check_shapes(found: Mapping[str, tuple[int, ...]], expected: nn.Module) -> N
                 f"what its config describes: {key} is {own or 'missing'} in the model, and "
                 f"{wanted or 'missing'} by the config. Change the config with the layers."
             )
+
+
+def about_replaced(model: nn.Module, skeleton: nn.Module) -> list[str]:
+    """The warning for modules that no shape gives away, such as another activation function."""
+    own, wanted = _forwards(model), _forwards(skeleton)
+    names = [name for name in own if own[name] != wanted.get(name, own[name])]
+    if not names:
+        return []
+    first, more = names[0], f" and {len(names) - 1} more modules" if names[1:] else ""
+    return [
+        f"a loader builds the model from its config, so the file may not compute what was trained "
+        f"in {first}{more}: the model runs {own[first]} there, and the config gives "
+        f"{wanted[first]}. Change the config with the modules."
+    ]
+
+
+def _forwards(model: nn.Module) -> dict[str, str]:
+    """What each module runs in eval mode. A wrapper gives way to the module inside it."""
+    found = {}
+    for name, module in model.named_modules():
+        module = nn.Identity() if isinstance(module, nn.Dropout) else adapters.inner(module)
+        found[shards.key_prefix(name).removesuffix(".")] = module_info(module).kind
+    return found
 
 
 def read_by_initializers(skeleton: Any) -> frozenset[str]:

@@ -17,13 +17,7 @@ from qatsync.ops.experts import EXPERTS
 from qatsync.ops.sites import OpPlan
 from qatsync.ops.weight_sources import Stacked
 from qatsync.targets.language import NO_FORM, SMALLEST_GROUP, LanguageTarget, not_in_groups
-from qatsync.targets.rebuilding import (
-    check_shapes,
-    has_auto_class,
-    read_by_initializers,
-    rebuilt,
-    shapes_of,
-)
+from qatsync.targets.rebuilding import has_auto_class, read_by_initializers, shapes_of
 from qatsync.targets.saved_names import split_on_load, split_stacks, unconverted
 
 _GROUP_SIZES = {"int": (128, 64, 32), "fp8_e4m3": (), "nvfp4": (16,), "mxfp4": (32,)}
@@ -50,13 +44,10 @@ class VLLM(LanguageTarget):
 
     exporter: ClassVar[str] = "compressed_tensors"
 
-    def for_model(self, model: nn.Module) -> Self:
-        target = super().for_model(model)
-        heads = {*_outside_backbone(model), target.layout.head or ""}
-        skeleton = rebuilt(model)
-        check_shapes(shapes_of(model), skeleton)
+    def with_details(self, model: nn.Module, skeleton: Any) -> Self:
+        heads = {*_outside_backbone(model), self.layout.head or ""}
         return replace(
-            target,
+            self,
             heads=frozenset(heads),
             stacks=split_stacks(model),
             unconverted=unconverted(model, shapes_of(skeleton)),

@@ -18,6 +18,7 @@ from qatsync.exporters.named_tensors import (
     language_model,
     layout_of,
     named_tensors,
+    notes_on,
 )
 from qatsync.exporters.saving import draft_of
 from qatsync.runtime.weights import QuantizedWeight
@@ -44,7 +45,7 @@ def write(model: nn.Module, example: Any, path: Path, *, tokenizer: Any = None) 
             file.write_tensors_to_file()
         finally:
             file.close()
-    return notes
+    return [*notes_on(root), *notes]
 
 
 def _add_tensors(file: gguf.GGUFWriter, root: Any, tensors: Named) -> None:
