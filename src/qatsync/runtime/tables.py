@@ -86,6 +86,11 @@ def _set_deltas(root: Tables, zeros: Tensor | None) -> None:
         known.data, known.grad = zeros, None
 
 
+def log_scale_deltas(root: Tables) -> Any:
+    """The parameter of the learned scales, which may be sharded, or None if none is learned."""
+    return getattr(root, "qatsync_nudges", None)
+
+
 def follow_ranges(root: Tables) -> None:
     """Bring the tensors that are no buffers to the device and dtype of the ranges."""
     ranges, pending = root.qatsync_ranges, root._qatsync_pending

@@ -13,7 +13,7 @@ from qatsync.formats import learned, ranges
 from qatsync.runtime import changes, state_dict
 from qatsync.runtime.notices import warn_once
 from qatsync.runtime.state import Root, roots
-from qatsync.runtime.tables import follow_ranges
+from qatsync.runtime.tables import follow_ranges, log_scale_deltas
 from qatsync.runtime.weight_cache import forget_rounded
 from qatsync.training import agreement, fsdp1, sync
 
@@ -83,13 +83,13 @@ def _take_deltas(root: Root, deltas: Tensor) -> None:
 
 
 def _drop_deltas(root: Root) -> None:
-    if (deltas := getattr(root, "qatsync_nudges", None)) is not None:
+    if (deltas := log_scale_deltas(root)) is not None:
         deltas.detach().zero_()
 
 
 def _check_deltas_are_held(root: Root, held: set[int]) -> None:
     """Another optimizer may hold them, so only several steps without them are a mistake."""
-    deltas = getattr(root, "qatsync_nudges", None)
+    deltas = log_scale_deltas(root)
     if deltas is None or not deltas.requires_grad or root._qatsync.frozen_ranges:
         return
     if id(deltas) in held or shards.fsdp1_wrapper(root):  # which hides it in a flat parameter
@@ -153,7 +153,7 @@ def _check_frozen_ranges_are_real(root: Root) -> None:
 
 
 def _check_eval_mode_is_meant(root: Root, held: set[int]) -> None:
-    state, deltas = root._qatsync, getattr(root, "qatsync_nudges", None)
+    state, deltas = root._qatsync, log_scale_deltas(root)
     if state.quantizer is None:
         return
     if root._qatsync_provisional and state.plan.sites:

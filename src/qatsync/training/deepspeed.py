@@ -19,6 +19,7 @@ from qatsync.distributed import shards, unsharded
 from qatsync.ops.layers import LINEAR
 from qatsync.ops.table import OPS
 from qatsync.runtime.state import Root
+from qatsync.runtime.tables import log_scale_deltas
 from qatsync.training import commit, learned_sync
 
 stepping: "weakref.WeakSet[Root]" = weakref.WeakSet()  # models whose engine is inside its step
@@ -75,7 +76,7 @@ def _step(engine: Any, step: Callable[..., Any], root: Root, *args: Any, **kwarg
 
 
 def _commit(engine: Any, root: Root) -> None:
-    deltas = getattr(root, "qatsync_nudges", None)
+    deltas = log_scale_deltas(root)
     held = {id(parameter) for parameter in root.parameters()}
     if deltas is None or not deltas.requires_grad:
         return commit.after_step(root, engine.optimizer, held)

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qatsync import _torch_private as private
 from qatsync.distributed import batch_norm, messages, shards
 from qatsync.runtime.state import Root
+from qatsync.runtime.tables import log_scale_deltas
 
 _watched = WeakIdKeyDictionary()  # the parameters that have the hook
 _due: "weakref.WeakSet[Root]" = weakref.WeakSet()  # DDP is averaging their parts' gradients
@@ -26,7 +27,7 @@ averaged: "weakref.WeakSet[Root]" = weakref.WeakSet()  # here, or by a wrapper o
 
 def watch(root: Root) -> None:
     """Called before every forward, since sharding and loading replace the parameter."""
-    deltas = getattr(root, "qatsync_nudges", None)
+    deltas = log_scale_deltas(root)
     if deltas is None or torch.compiler.is_compiling() or deltas in _watched:
         return
     if deltas.requires_grad and deltas.is_leaf and root._qatsync.workers.together:

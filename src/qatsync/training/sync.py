@@ -9,6 +9,7 @@ from qatsync.distributed import batch_norm, messages, shards
 from qatsync.formats import ranges
 from qatsync.interception.sync_norm import is_stock
 from qatsync.runtime.state import Root
+from qatsync.runtime.tables import log_scale_deltas
 from qatsync.training import agreement, learned_sync
 
 _PARTED = (
@@ -20,7 +21,7 @@ _PARTED = (
 def from_all_workers(root: Root) -> tuple[Tensor, Tensor | None]:
     """The observations of all workers, and the whole of the learned scales' step."""
     state, pending = root._qatsync, root._qatsync_pending
-    workers, deltas = state.workers, getattr(root, "qatsync_nudges", None)
+    workers, deltas = state.workers, log_scale_deltas(root)
     mesh = getattr(deltas, "device_mesh", None)
     if deltas is not None and mesh is not None and mesh.size() != workers.size:
         deltas, mesh = deltas.full_tensor(), None

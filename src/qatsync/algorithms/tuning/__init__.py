@@ -20,7 +20,7 @@ from qatsync.algorithms.tuning.steps import Steps
 from qatsync.capture.preserve import modes_kept
 from qatsync.distributed import shards
 from qatsync.runtime.changes import check_layers
-from qatsync.runtime.state import Root, check_idle, roots
+from qatsync.runtime.state import Root, check_idle, only_root
 from qatsync.training import agreement
 
 
@@ -53,9 +53,7 @@ def tune(
         max_batches: How many to take from all workers together. They are kept in memory.
         progress: Whether to show it on standard error.
     """
-    root, *others = roots(model)
-    if others:
-        raise ValueError("this model holds several prepared ones; tune each with its own inputs")
+    root = only_root(model, "tune each with its own inputs")
     budgets = {"compute_budget": compute_budget, "size_budget": size_budget}
     _check(root, budgets, max_batches, float_if_faster)
     workers, device = root._qatsync.workers, root.qatsync_ranges.device
