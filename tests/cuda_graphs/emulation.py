@@ -75,7 +75,8 @@ class Capturer(TorchDispatchMode):
         results = func(*args, **kwargs)
         kept = tree_map_only(torch.Tensor, lambda tensor: tensor.data, results)
         self.made |= {_address(t): t for t in _tensors(kept) if _address(t) not in self.before}
-        self.graph.ops.append((func, *given, kept))
+        if "empty" not in getattr(func, "__name__", ""):  # allocating launches nothing
+            self.graph.ops.append((func, *given, kept))
         return results
 
 

@@ -39,6 +39,16 @@ def test_a_graphed_run_is_the_eager_run(compare, replays, extra, of_model, of_st
     assert replays == ([Recording] * of_model + [CapturedStep] * of_step) * 4
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_resumed_run_captures_the_restored_moments(data, tmp_path, device, replays, optimizer):  # noqa: F811
+    flags = f"--device {device} --no-compile --no-tune --cache-dataset --lr 0.01 --opt {optimizer}"
+    train(data, tmp_path / "whole", flags, "exact")
+    replays.clear()
+    train(data, tmp_path / "rest", f"{flags} --resume {tmp_path}/whole/model_0.pth", "exact")
+    assert replays == [Recording, CapturedStep]
+    assert_same_run(tmp_path / "whole", tmp_path / "rest", 1e-7)
+
+
 def test_a_step_that_cannot_be_captured_keeps_the_models_graph(
     compare, replays, monkeypatch, capsys
 ):
