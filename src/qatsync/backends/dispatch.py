@@ -106,9 +106,7 @@ def fused_silu(
     compiled: CompiledSites | None,
 ) -> Tensor | None:
     """``x * sigmoid(x)`` with the gate and the product quantized, if one kernel can do it all."""
-    if not (is_plain_integer(fmt) and suits_kernels(x)):
-        return None
-    if ranges.dtype != torch.float32 or ranges.device != x.device:
+    if not (is_plain_integer(fmt) and suits_kernels(x) and fits_kernels(ranges, x)):
         return None
     if torch.compiler.is_compiling():
         if compiled is None:

@@ -17,9 +17,9 @@ from qatsync import _torch_private as private
 from qatsync.backends.opaque import one_node
 
 Terms = tuple[Tensor, Tensor | None, Tensor | None]  # an image, a bias, and another image
-# The ops that write to nothing before their quantizer has run, or tell ``Sums`` when they do.
 _STAMP = "_qatsync_version"
 _GATED = frozenset(["hardswish", "silu"])
+# The ops that write to nothing before their quantizer has run, or tell ``Sums`` when they do.
 _READERS = _GATED | {"add", "conv", "hardtanh", "relu"}
 
 

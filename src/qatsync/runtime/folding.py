@@ -17,9 +17,10 @@ from qatsync.ops.base import LayerCall, Op
 from qatsync.ops.norm import is_per_channel
 from qatsync.ops.sites import Fold
 from qatsync.runtime import changes, gathered
+from qatsync.runtime.autocast import modes_for
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.quantizer import Quantizer
-from qatsync.runtime.stand_in import DeferredLayer, StandIn, affine_norm, modes_for
+from qatsync.runtime.stand_in import DeferredLayer, StandIn, affine_norm
 
 
 class _GatheredLayer(DeferredLayer):

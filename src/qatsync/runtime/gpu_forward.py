@@ -14,6 +14,7 @@ from qatsync.backends import dispatch
 from qatsync.backends.opaque import kernels
 from qatsync.formats.reference import Clamp
 from qatsync.ops.sites import ActivationSite
+from qatsync.runtime import autocast
 from qatsync.runtime.lookahead import Lookahead, Schedule
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.state import Root
@@ -101,8 +102,7 @@ class GpuForward:
         private.add_to_each(counts, 1)
 
     def autocast_dtype(self) -> torch.dtype | None:
-        kind = self._device_type
-        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        return autocast.dtype_on(self._device_type)
 
     def close(self) -> None:
         if self.counts:

@@ -10,17 +10,11 @@ from torch import Tensor
 from qatsync import _torch_private as private
 from qatsync.formats.reference import Norm
 from qatsync.ops.base import LayerCall
+from qatsync.runtime.autocast import modes_for
 from qatsync.runtime.quantizer import Context, Quantizer
 
 _EMPTY = torch.empty(0, device="cpu")
 _DIM_GETTERS = (Tensor.dim, Tensor.ndim.__get__)  # type: ignore[attr-defined]
-
-
-def modes_for(x: Tensor) -> tuple[bool, torch.dtype | None]:
-    """Whether gradients are on, and autocast's dtype if that is."""
-    kind = "cuda" if x.is_cuda else x.device.type
-    casts = kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.is_grad_enabled(), torch.get_autocast_dtype(kind) if casts else None
 
 
 def affine_norm(factor: Tensor, shift: Tensor | None) -> Norm:

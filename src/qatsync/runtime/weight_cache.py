@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qatsync import _torch_private as private
 from qatsync.distributed.shards import has_shards
+from qatsync.runtime.autocast import modes_for
 
 T = TypeVar("T")
 
@@ -52,19 +53,14 @@ class WeightCache:
         if has_grad and (private.top_saved_tensors_hooks() or private.in_backward()):
             entries.pop(place, None)
             return compute()  # a checkpoint must save the same tensors both times
-        stamp = _modes(weight), [_state(each) for each in (weight, *others)]
+        modes = modes_for(weight), torch.is_inference_mode_enabled()
+        stamp = modes, [_state(each) for each in (weight, *others)]
         entry = entries.get(place)
         if entry is None or entry.stamp != stamp:
             entry = entries[place] = _Entry(stamp, compute(), others)  # type: ignore[arg-type]
             if has_grad:
                 _forget_after_backward(entries, place, [weight, *others])
         return entry.value
-
-
-def _modes(weight: Tensor) -> Hashable:
-    kind = "cuda" if weight.is_cuda else weight.device.type
-    dtype = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), dtype
 
 
 def _state(x: Any) -> Hashable:

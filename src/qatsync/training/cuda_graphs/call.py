@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qatsync import _trees as trees
 from qatsync._torch_private import tensor_version
+from qatsync.runtime import autocast
 from qatsync.training.cuda_graphs.refusal import NotReplayable
 
 Forward = Callable[..., Any]
@@ -83,7 +84,7 @@ def _settings(kind: str) -> Hashable:
     """The global switches that choose kernels."""
     cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
     return (
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        autocast.dtype_on(kind),
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         (cudnn.enabled, cudnn.deterministic, cudnn.benchmark),
