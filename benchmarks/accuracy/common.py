@@ -51,11 +51,18 @@ def combinations(args, *names):
         yield dict(zip(names, values, strict=True))
 
 
+def on_onnx_runtime(path):
+    """With torch's number of threads, since more would spin on a busy machine."""
+    from qatsync.exporters.onnx.runtime import Exported
+
+    return Exported(path, threads=torch.get_num_threads())
+
+
 def exported(model, example):
     """The model as ONNX Runtime runs it, and the size of its file."""
     with tempfile.TemporaryDirectory() as folder:
         path = qatsync.export(model, example, Path(folder, "model.onnx"))
-        return qatsync.load(path), round(path.stat().st_size / 1e6, 1)
+        return on_onnx_runtime(path), round(path.stat().st_size / 1e6, 1)
 
 
 def say(**result):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-import qatsync
+from benchmarks.accuracy.common import on_onnx_runtime
 from qatsync._examples import as_call
 
 
@@ -35,7 +35,7 @@ def nncf(model, batches, recipe):
             model_type=nncf.ModelType.TRANSFORMER if is_text else None,
         )
         onnx.save(quantized, path)
-        file = qatsync.load(path)
+        file = on_onnx_runtime(path)
     return (lambda **inputs: {"logits": file(**inputs)}) if is_text else file
 
 
@@ -86,8 +86,10 @@ def brevitas(model, batches, recipe):
     with calibration_mode(model):
         run()
     run(1)  # which sets the weights' scales
-    device = next(model.parameters()).device
-    with gptq_mode(model, act_order=True, use_quant_activations=False, device=device) as gptq:
+    device, together = next(model.parameters()).device, _stages(model)
+    with gptq_mode(
+        model, together, act_order=True, use_quant_activations=False, device=device
+    ) as gptq:
         for _ in range(gptq.num_layers):
             run()
             gptq.update()
@@ -95,6 +97,17 @@ def brevitas(model, batches, recipe):
         with bias_correction_mode(model):
             run()
     return model.eval()
+
+
+def _stages(model):
+    """Each layer takes a pass over the data, so in a deep CNN those of a stage share one."""
+    if sum(isinstance(module, nn.Conv2d) for module in model.modules()) <= 32:
+        return None
+    stages = (
+        [name for name, each in child.named_modules(prefix=path) if hasattr(each, "weight_quant")]
+        for path, child in model.named_children()
+    )
+    return list(filter(None, stages))
 
 
 def _quantized(old, recipe):
