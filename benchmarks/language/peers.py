@@ -11,6 +11,7 @@ SCHEMES = {
     "nvfp4": "NVFP4A16",
     "mxfp4": "MXFP4A16",
 }
+TORCHAO_LR = 2e-4
 POST_TRAINING = ("rtn", "gptq", "autoround")  # all as llm-compressor runs them
 
 
@@ -29,12 +30,16 @@ def quantize(model, tokenizer, tool, name, batches, iterations):
     if tool == "rtn":
         oneshot(model, processor=tokenizer, recipe=QuantizationModifier(**options))
         return
+    ids = torch.cat(batches).cpu()
     if tool == "gptq":
         modifier = GPTQModifier(**options)
     else:  # compiling would take longer than all of its iterations
-        tuning = {"iters": iterations, "batch_size": len(batches[0]), "enable_torch_compile": False}
+        tuning = {
+            "iters": iterations,
+            "batch_size": min(len(ids), 8),
+            "enable_torch_compile": False,
+        }
         modifier = AutoRoundModifier(**options, **tuning)
-    ids = torch.cat(batches).cpu()
     data = Dataset.from_dict({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     sizes = {"num_calibration_samples": len(ids), "max_seq_length": ids.shape[1]}
     oneshot(model, processor=tokenizer, recipe=modifier, dataset=data, **sizes)

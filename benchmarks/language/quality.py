@@ -4,6 +4,7 @@
     python -m benchmarks.language.quality wikitext-2 --other sst2/dev.tsv --jobs 16 --threads 1
 
 A case is TOOL/FORMAT, and by default all run. Each tool gets the same windows of WikiText-2 valid.
+Its end is held out: choose settings by "valid_kl", which is measured there, and not by the tests.
 As in llama-perplexity, the second halves of the first chunks of 512 tokens are scored. Our folders
 run in transformers, and GGUF files in llama.cpp, or in transformers if that is not on PATH.
 """
@@ -13,10 +14,12 @@ import copy
 import math
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +32,9 @@ from benchmarks.accuracy.common import DEVICE, say, train
 from benchmarks.language import peers
 
 LENGTH = 512
+HELD_OUT = 16 * LENGTH
+# tune leaves each weight half a spacing from a flip, and Adam's noise grows with the steps' root.
+RATE = 0.15  # the learning rate, times that root, over the spacing of the codes
 FORMATS = {
     "q4_0": ("w4a16", "llama.cpp"),
     "q8_0": ("w8a8", "llama.cpp"),
@@ -36,6 +42,7 @@ FORMATS = {
     "w3a16": (qatsync.Recipe(qatsync.Weights(3, "group", 64), None), "vllm"),
 }
 # qatsync's own tools are "rounded", "tuned" and "trained", which is tuned and then distilled.
+# A "trained" case prints the "tuned" row on its way, unless --keep has that model already.
 TOOLS = {
     "float": ["float32"],
     **dict.fromkeys(["rounded", "tuned", "trained"], FORMATS),
@@ -68,12 +75,22 @@ def text_of(path):
     return "\n".join(line.partition("\t")[0] for line in text.splitlines()[1:])
 
 
+def code_spacing(model):
+    """Of the median layer, from its rounding error, since FP8's and FP4's grids are uneven."""
+    errors = [
+        (weight.dequantize() - model.get_parameter(weight.name)).std().item()
+        for weight in qatsync.quantized_weights(model)
+    ]
+    return statistics.median(errors) * math.sqrt(12)
+
+
 class Bench:
     def __init__(self, args, folder):
         self.args, self.folder = args, folder
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         self.teacher = self.load(args.model, dtype="float32")
-        self.files, self.tests, self.taught = {}, {}, {}
+        self.kept, self.files, self.tests = args.keep or folder, {}, {}
+        self.kept.mkdir(parents=True, exist_ok=True)
         for name, path in {"wikitext": args.data / "test.txt", "other": args.other}.items():
             if path is not None:
                 # Cut short, since llama.cpp tokenizes the whole file.
@@ -81,6 +98,8 @@ class Bench:
                 self.files[name].write_text(text_of(path)[: (args.chunks + 2) * LENGTH * 6])
                 tokens = self.tokens(self.files[name])
                 self.tests[name] = tokens.unfold(0, LENGTH, LENGTH)[: args.chunks]
+        tokens = self.tokens(args.data / "valid.txt")
+        self.training, self.held_out = tokens[:-HELD_OUT], tokens[-HELD_OUT:].view(-1, LENGTH)[::4]
         self.example = {"input_ids": self.tests["wikitext"][:1, :16]}
 
     def load(self, name, **options):
@@ -89,37 +108,49 @@ class Bench:
     def tokens(self, path):
         return torch.tensor(self.tokenizer(path.read_text(), verbose=False).input_ids).to(DEVICE)
 
-    def batches(self, count, seed):
+    def batches(self, count, size, seed):
         """Windows that start anywhere in the training text."""
-        windows = self.tokens(self.args.data / "valid.txt").unfold(0, self.args.length, 1)
-        shape, generator = (count, self.args.batch_size), torch.Generator().manual_seed(seed)
-        return [
-            windows[starts] for starts in torch.randint(len(windows), shape, generator=generator)
-        ]
+        windows = self.training.unfold(0, self.args.length, 1)
+        generator = torch.Generator().manual_seed(seed)
+        starts = torch.randint(len(windows), (count, size), generator=generator)
+        return [windows[each] for each in starts]
 
-    def distil(self, model):
+    def calibration(self):
+        return self.batches(self.args.tune_batches, self.args.tune_batch_size, 0)
+
+    def distil(self, model, lr):
+        """Trains all but the embedding, which is the head too."""
+        args, start = self.args, time.perf_counter()
+
         def loss_of(ids):
-            with torch.no_grad():
-                taught = self.teacher(input_ids=ids, use_cache=False).logits
-            return qatsync.distillation_loss(model(input_ids=ids, use_cache=False).logits, taught)
+            with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
+                with torch.no_grad():
+                    taught = self.teacher(input_ids=ids, use_cache=False).logits
+                own = model(input_ids=ids, use_cache=False).logits
+            return qatsync.distillation_loss(own, taught)
 
-        train(model, loss_of, self.batches(self.args.steps, 1), self.args.lr)
+        model.get_input_embeddings().requires_grad_(False)
+        train(model, loss_of, self.batches(args.steps, args.batch_size, 1), lr)
+        return {"steps": args.steps, "lr": lr, "seconds": time.perf_counter() - start}
 
     @torch.no_grad()
-    def scores(self, model):
+    def score(self, model, name, chunks):
         def logits(each, ids):
-            return each(input_ids=ids[None], logits_to_keep=LENGTH // 2).logits[0, :-1].float()
+            output = each(input_ids=ids, logits_to_keep=LENGTH // 2, use_cache=False)
+            return output.logits[:, :-1].flatten(0, 1).float()
 
-        found = {}
+        loss = divergence = 0.0
+        for ids in chunks.split(4):
+            taught, share = logits(self.teacher, ids), len(ids) / len(chunks)
+            own = taught if model is self.teacher else logits(model, ids)
+            loss += F.cross_entropy(own, ids[:, LENGTH // 2 + 1 :].flatten()).item() * share
+            divergence += qatsync.distillation_loss(own, taught).item() * share
+        return {name: math.exp(loss), f"{name}_kl": divergence}
+
+    def scores(self, model):
+        found = self.score(model, "valid", self.held_out)
         for name, chunks in self.tests.items():
-            if name not in self.taught:
-                self.taught[name] = [logits(self.teacher, ids) for ids in chunks]
-            loss = divergence = 0.0
-            for ids, taught in zip(chunks, self.taught[name], strict=True):
-                own = taught if model is self.teacher else logits(model, ids)
-                loss += F.cross_entropy(own, ids[LENGTH // 2 + 1 :]).item() / len(chunks)
-                divergence += qatsync.distillation_loss(own, taught).item() / len(chunks)
-            found |= {name: math.exp(loss), f"{name}_kl": divergence}
+            found |= self.score(model, name, chunks)
         return found
 
     def gguf_scores(self, path):
@@ -144,44 +175,63 @@ class Bench:
         return {"mb": size / 1e6, "runtime": "transformers"} | self.scores(self.load(path))
 
     def run(self, tool, name):
-        """What the case gives, with the seconds that it took to make the model."""
+        """Yields each tool on the way to this one, with its row. Seconds leave out the scoring."""
         if tool == "float":
-            return self.scores(self.teacher)
-        if tool == "stock":
-            return self.stock()
-        model, start = copy.deepcopy(self.teacher), time.perf_counter()
-        if tool in peers.POST_TRAINING:
-            batches = self.batches(self.args.tune_batches, 0)
-            peers.quantize(model, self.tokenizer, tool, name, batches, self.args.iterations)
-        elif tool == "torchao":
-            self.distil(peers.with_torchao(model, name))
+            yield tool, self.scores(self.teacher)
+        elif tool == "stock":
+            yield tool, self.stock()
+        elif tool == "torchao" or tool in peers.POST_TRAINING:
+            yield tool, self.peer(copy.deepcopy(self.teacher), tool, name)
         else:
-            self.ours(model, tool, name)
-        found = {"seconds": time.perf_counter() - start}
-        if tool == "torchao" or tool in peers.POST_TRAINING:
-            return (
-                found
-                | {"runtime": "its own rounding"}
-                | self.scores(model.to(DEVICE).float().eval())
-            )
-        is_gguf = FORMATS[name][1] == "llama.cpp"
-        path = self.folder / f"{tool}-{name}{'.gguf' * is_gguf}"
-        qatsync.export(model, self.example, path, tokenizer=self.tokenizer)
-        if not is_gguf:
-            return found | self.folder_scores(path)
-        in_torch = {f"prepared_{key}": value for key, value in self.scores(model).items()}
-        return found | self.gguf_scores(path) | in_torch
+            yield from self.ours(copy.deepcopy(self.teacher), tool, name)
+
+    def peer(self, model, tool, name):
+        start, found = time.perf_counter(), {"runtime": "its own rounding"}
+        if tool == "torchao":
+            found |= self.distil(peers.with_torchao(model, name), self.args.lr or peers.TORCHAO_LR)
+        else:
+            batches = self.calibration()
+            peers.quantize(model, self.tokenizer, tool, name, batches, self.args.iterations)
+            found["seconds"] = time.perf_counter() - start
+        return found | self.scores(model.to(DEVICE).float().eval())
 
     def ours(self, model, tool, name):
         recipe, target = FORMATS[name]
         qatsync.prepare(model, self.example, recipe, target=target)
-        if tool != "rounded":
-            batches = self.batches(self.args.tune_batches, 0)
-            examples = [{"input_ids": ids, "use_cache": False} for ids in batches]
-            # Without a budget no layer gets more bits, as with the peers.
-            qatsync.tune(model, examples, size_budget=0, compute_budget=0, progress=False)
+        if tool == "rounded":
+            yield tool, self.shipped(model, tool, name)
+            return
+        lr = self.args.lr or RATE * code_spacing(model) / math.sqrt(self.args.steps)
+        found = self.tune(model, name)
+        if found or tool == "tuned":
+            yield "tuned", found | self.shipped(model, "tuned", name)
         if tool == "trained":
-            self.distil(model)
+            yield tool, self.distil(model, lr) | self.shipped(model, tool, name)
+
+    def tune(self, model, name):
+        """The seconds that it took, or nothing if an earlier run's result was kept."""
+        args, start = self.args, time.perf_counter()
+        state = self.kept / f"{name}-{args.tune_batches}x{args.tune_batch_size}x{args.length}.pt"
+        if state.exists():
+            model.load_state_dict(torch.load(state, DEVICE))
+            return {}
+        examples = [{"input_ids": ids, "use_cache": False} for ids in self.calibration()]
+        # Without a budget no layer gets more bits, as with the peers.
+        qatsync.tune(model, examples, size_budget=0, compute_budget=0, progress=False)
+        found = {"seconds": time.perf_counter() - start}
+        torch.save(model.state_dict(), draft := state.with_suffix(".part"))
+        draft.rename(state)
+        torch.cuda.empty_cache()  # for the other cases
+        return found
+
+    def shipped(self, model, tool, name):
+        is_gguf = FORMATS[name][1] == "llama.cpp"
+        path = self.kept / f"{tool}-{name}{'.gguf' * is_gguf}"
+        qatsync.export(model, self.example, path, tokenizer=self.tokenizer)
+        if not is_gguf:
+            return self.folder_scores(path)
+        in_torch = {f"prepared_{key}": value for key, value in self.scores(model).items()}
+        return self.gguf_scores(path) | in_torch
 
     def stock(self):
         """llama.cpp's own rounding of the float model."""
@@ -211,12 +261,16 @@ def in_processes(cases, jobs):
     def run(name):
         options = [*sys.argv[1:], "--jobs", "1", "--case", name]
         command = [sys.executable, "-m", __spec__.name, *options]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            say(case=name, failed=done.stderr[-1000:])
-        else:
-            print(*re.findall(r'^\{"case".*$', done.stdout, re.M), flush=True)
-        return done.returncode
+        log = deque(maxlen=20)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, **pipes, text=True, errors="replace") as process:
+            for line in process.stdout:
+                log.append(line)
+                if row := re.search(r'\{"case".*\n', line):  # perhaps after a progress bar
+                    print(row[0], end="", flush=True)
+        if process.returncode:
+            say(case=name, failed="".join(log)[-1000:])
+        return process.returncode
 
     with ThreadPoolExecutor(jobs) as pool:
         sys.exit(any(list(pool.map(run, cases))))
@@ -230,11 +284,13 @@ def main():
     parser.add_argument("--case", nargs="+", type=case, default=CASES)
     parser.add_argument("--jobs", type=int, default=1, help="cases at a time")
     parser.add_argument("--threads", type=int, help="for each case")
-    parser.add_argument("--tune-batches", type=int, default=16, help="for the peers too")
+    parser.add_argument("--tune-batches", type=int, default=32, help="for the peers too")
+    parser.add_argument("--tune-batch-size", type=int, default=2)
+    parser.add_argument("--keep", type=Path, help="a folder for one model's files and states")
     parser.add_argument("--iterations", type=int, default=200, help="of AutoRound, for each block")
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--lr", type=float, default=5e-5)
-    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--lr", type=float, help="by default it follows from format and steps")
+    parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--length", type=int, default=LENGTH, help="of the training windows")
     parser.add_argument("--chunks", type=int, default=16)
     args = parser.parse_args()
@@ -244,7 +300,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args, Path(folder))
         for name in args.case:
-            say(case=name, **bench.run(*name.split("/")))
+            tool, fmt = name.split("/")
+            for reached, row in bench.run(tool, fmt):
+                say(case=f"{reached}/{fmt}", **row)
 
 
 if __name__ == "__main__":
