@@ -33,8 +33,8 @@ from benchmarks.language import peers
 
 LENGTH = 512
 HELD_OUT = 16 * LENGTH
-# tune leaves each weight half a spacing from a flip, and Adam's noise grows with the steps' root.
-RATE = 0.15  # the learning rate, times that root, over the spacing of the codes
+# tune leaves each weight half a spacing from its next code, so a usual rate would change none.
+RATE = 0.012  # the learning rate over that spacing, for some hundreds of steps
 FORMATS = {
     "q4_0": ("w4a16", "llama.cpp"),
     "q8_0": ("w8a8", "llama.cpp"),
@@ -201,7 +201,7 @@ class Bench:
         if tool == "rounded":
             yield tool, self.shipped(model, tool, name)
             return
-        lr = self.args.lr or RATE * code_spacing(model) / math.sqrt(self.args.steps)
+        lr = self.args.lr or RATE * code_spacing(model)
         found = self.tune(model, name)
         if found or tool == "tuned":
             yield "tuned", found | self.shipped(model, "tuned", name)
@@ -289,7 +289,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder for one model's files and states")
     parser.add_argument("--iterations", type=int, default=200, help="of AutoRound, for each block")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--lr", type=float, help="by default it follows from format and steps")
+    parser.add_argument("--lr", type=float, help="by default it follows from the format")
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--length", type=int, default=LENGTH, help="of the training windows")
     parser.add_argument("--chunks", type=int, default=16)
