@@ -3,8 +3,10 @@
 import itertools
 
 import onnx
+import onnxruntime
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 
 import qatsync
@@ -186,6 +188,9 @@ def test_groups_fold_a_batch_norm_with_negative_weights(target, ship, path):
 
 @pytest.mark.parametrize(
     "target", ["onnxruntime", "tensorrt", pytest.param("onnxruntime-vnni", marks=pytest.mark.slow)]
+)
+@pytest.mark.skipif(
+    Version(onnxruntime.__version__) < Version("1.32"), reason="it fuses FP8 into QLinearConv"
 )
 def test_fp8_ships_as_q_and_dq(target, ship, path):
     convs = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU6(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1)]

@@ -210,3 +210,10 @@ def test_a_module_that_the_config_does_not_describe_is_named(target, tmp_path):
         qatsync.prepare(model, EXAMPLE, "w4a16", target=target)
     with pytest.warns(UserWarning, match=message):
         qatsync.export(model, EXAMPLE, tmp_path / "model", tokenizer=byte_level_tokenizer())
+
+
+def test_a_setting_that_the_config_does_not_give_is_named():
+    model = tiny()
+    model.model.norm.variance_epsilon = 0.5
+    with pytest.warns(UserWarning, match=r"in model\.norm: .* with variance_epsilon=0\.5 there"):
+        qatsync.prepare(model, EXAMPLE, "w4a16", target="llama.cpp")

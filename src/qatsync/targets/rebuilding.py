@@ -106,8 +106,18 @@ def _forwards(model: nn.Module) -> dict[str, str]:
     found = {}
     for name, module in model.named_modules():
         module = nn.Identity() if isinstance(module, nn.Dropout) else adapters.inner(module)
-        found[shards.key_prefix(name).removesuffix(".")] = module_info(module).kind
+        found[shards.key_prefix(name).removesuffix(".")] = _described(module)
     return found
+
+
+def _described(module: nn.Module) -> str:
+    """With its constants, such as a norm's epsilon. Other integers are sizes, or caches'."""
+    settings = [
+        f"{key}={value}"
+        for key, value in sorted(vars(module).items())
+        if (type(value) is float and "drop" not in key) or (key == "sliding_window" and value)
+    ]
+    return module_info(module).kind + (f" with {', '.join(settings)}" if settings else "")
 
 
 def read_by_initializers(skeleton: Any) -> frozenset[str]:
