@@ -54,9 +54,11 @@ def test_a_range_that_stands_out_is_lifted_in_a_healthy_model(outlier, budget, l
     model, result = tuned(plain, x.split(96), target="onnxruntime-vnni", compute_budget=budget)
     assert result.calibrated_error < 0.02
     assert list(result.lifted) == lifted
-    assert qatsync.summary(model).quantized_share == 1  # its weights keep their 8 bits
+    assert qatsync.summary(model).quantized_share == 1  # there is no room for float weights
     if lifted:
         assert result.error < result.calibrated_error / 2
+        roomy = tuned(plain, x.split(96), target="onnxruntime-vnni", size_budget=0.5)[1]
+        assert roomy.lifted == {"layers.0": None}
 
 
 @pytest.mark.parametrize(("budget", "is_float"), [(None, True), (0, False)])

@@ -112,10 +112,17 @@ class Lifter:
             wanted = left >= _HEALTHY**2 or name in standing_out
             pays = wanted and gain >= left * max(_LEAST_SHARE, _LEAST_RETURN * price)
             if gain and (needed or pays) and self._budget.allows(self.cost(lifted), needed):
+                if left < _HEALTHY**2:
+                    lifted = self._wholly_in_float(plan, name) or lifted
                 gone = _changed(plan, lifted)
                 effects = {name: 0.0 if name in gone else each for name, each in effects.items()}
                 plan, left = lifted, left - gain
         return plan
+
+    def _wholly_in_float(self, plan: Plan, name: str) -> Plan | None:
+        """If there is room. Unpacking 8-bit weights at each call takes longer than the product."""
+        lifted = self._planned(plan, dict.fromkeys(sorted(plan.causes[name])))
+        return lifted if lifted and self._budget.allows(self.cost(lifted), needed=False) else None
 
     def _offer(
         self, plan: Plan, name: str, effects: Mapping[str, float]
@@ -146,7 +153,7 @@ def _standing_out(plan: Plan, effects: Mapping[str, float]) -> list[str]:
     """The inputs of matrix products that are worth lifting even in a model that seems healthy.
 
     A model is surer of the samples that it was trained on than of new ones, so on those it seems
-    healthier than it is. Such a lift keeps the layer's weights, and so the size of the file.
+    healthier than it is.
     """
     mean = math.fsum(effects.values()) / max(len(effects), 1)
     least = max(_TIMES_THE_MEAN * mean, _NEGLIGIBLE**2)
