@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -17,7 +19,8 @@ def test_a_mixed_head_comes_out_right(has_gradients):
             return m.layers(x)
 
     plain, x = Net(forward, layers=mixed_head()), torch.randn(24, 3, 16, 16)
-    model, result = tuned(plain, x[:16].split(4))
+    with nullcontext() if has_gradients else pytest.warns(UserWarning, match="got no gradients"):
+        model, result = tuned(plain, x[:16].split(4))
     assert relative_error(output(model, x[16:])[:, 1], output(plain, x[16:])[:, 1]) < 0.03
     assert result.recipe.overrides["layers.2"] is None
     assert "layers.2  float" in str(result)

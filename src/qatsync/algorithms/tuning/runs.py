@@ -1,5 +1,6 @@
 """Running the model on all workers' batches, under a quantizer that looks on."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -39,6 +40,7 @@ class Runs:
         self.progress = Progress(shown and (not self.workers.together or self.workers.index == 0))
         self.seed = 0  # of the batch that is running
         self._sharded = shards.has_shards(root)
+        self._has_warned = False
         self._samples: dict[int, Batch] = {}
         self._watched: dict[str, nn.Module] = {}
 
@@ -106,11 +108,22 @@ class Runs:
                 for x in View(outputs, self.vocabularies)(outputs).values():
                     signs = torch.randint(2, x.shape, generator=generator, device="cpu") * 2 - 1
                     terms.append((x * (signs * weights_of_parts(x)).float().to(x.device)).sum())
-                return torch.autograd.grad(terms, leaves, allow_unused=True)
-        except (RuntimeError, TypeError, ValueError):  # no_grad, an op without one, or no memory
+                return torch.autograd.grad(terms, leaves, allow_unused=True) if leaves else None
+        except (RuntimeError, TypeError, ValueError) as error:
+            self._warn_of_no_gradients(error)
             return None
         finally:
             self.reshard()
+
+    def _warn_of_no_gradients(self, error: Exception) -> None:
+        """Under no_grad in its forward, with an op that has none, or for lack of memory."""
+        if not self._has_warned:
+            self._has_warned, cause = True, str(error).partition("\n")[0]
+            warnings.warn(
+                "qatsync: tune got no gradients from the model, so it goes on with coarser "
+                f"estimates, and may do less well. The cause: {type(error).__name__}: {cause}",
+                stacklevel=2,
+            )
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
