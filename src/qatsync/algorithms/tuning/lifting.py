@@ -120,7 +120,7 @@ class Lifter:
         return plan
 
     def _wholly_in_float(self, plan: Plan, name: str) -> Plan | None:
-        """If there is room. Unpacking 8-bit weights at each call takes longer than the product."""
+        """If there is room. The layer computes in float anyway, so its codes save only size."""
         lifted = self._planned(plan, dict.fromkeys(sorted(plan.causes[name])))
         return lifted if lifted and self._budget.allows(self.cost(lifted), needed=False) else None
 
