@@ -26,9 +26,8 @@ class CompiledSites:
     def __init__(self) -> None:
         self.by_parts: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
         self.seen: Tensor | None = None
-        self.encoded: list[
-            tuple[int, Tensor]
-        ] = []  # sites' rows, and ``kernel_ops.encode``'s tables
+        # Sites' rows, each with a table of ``kernel_ops.encode``.
+        self.encoded: list[tuple[int, Tensor]] = []
         self.sums = Sums()
         self.tables: dict[str, list[Tensor]] = {}
 

@@ -92,15 +92,15 @@ def run(
         frame.compiled = CompiledSites()
     if parent is None and _is_evaluating(frame) and state.plan.sites:
         frame.input_check = FloatInputCheck()
-    forward = original(module, name, shadowed)
     if is_eager and parent is None and module is root and (gpu := GpuForward.of(root)) is not None:
         frame.gpu = gpu
         with closing(gpu):
-            output = modes.call_under(frame, outer, forward, args, kw)
+            output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
     elif is_eager and unwatched.may_rest(frame):
-        output = modes.call_under(frame, outer, modes.call_resting, (forward, *args), kw)
+        call = original(module, name, shadowed), *args
+        output = modes.call_under(frame, outer, modes.call_resting, call, kw)
     elif parent is None or not is_simple or (output := fast_path.run(frame, args[0])) is None:
-        output = modes.call_under(frame, outer, forward, args, kw)
+        output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)
     if parent is None and frame.compiled is not None:
         frame.compiled.record(root._qatsync_pending)
     if name == "forward":

@@ -13,7 +13,7 @@ from qatsync.training.cuda_graphs import device as graph_device
 
 
 def can_be_captured(settings: Settings, device: torch.device) -> bool:
-    """With fp16, fused SGD would leave its momentum uninitialised when the first step overflows."""
+    """With fp16 the optimizer stays eager and unfused, so that a GradScaler can skip its step."""
     return device.type == graph_device.TYPE and settings.amp != "fp16"
 
 

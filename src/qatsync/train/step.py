@@ -60,7 +60,8 @@ class Stepper:
         self.graphs = self._new_graphs()
         self.captured: CapturedStep | None = None
         # DDP's hooks need their Python, so with several workers the graphs end before them.
-        self._captures_steps = world.size == 1 and optim.can_be_captured(settings, device)
+        is_alone = settings.cuda_graph and world.size == 1
+        self._captures_steps = is_alone and optim.can_be_captured(settings, device)
         self.teacher: nn.Module | None = None
         self.optimizer = optim.create(model, settings, device)
         # Loss, correct answers and images, kept on the device so that no step waits for it.
