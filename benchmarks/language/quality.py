@@ -123,7 +123,7 @@ class Bench:
         args, start = self.args, time.perf_counter()
 
         def loss_of(ids):
-            with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
+            with torch.autocast(DEVICE, torch.bfloat16, args.amp, cache_enabled=False):
                 with torch.no_grad():
                     taught = self.teacher(input_ids=ids, use_cache=False).logits
                 own = model(input_ids=ids, use_cache=False).logits
@@ -291,6 +291,7 @@ def main():
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--lr", type=float, help="by default it follows from the format")
     parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--no-amp", dest="amp", action="store_false", help="for a CPU without bf16")
     parser.add_argument("--length", type=int, default=LENGTH, help="of the training windows")
     parser.add_argument("--chunks", type=int, default=16)
     args = parser.parse_args()
