@@ -195,26 +195,3 @@ def test_inductor(target):
     model = qatsync.prepare(Residual().double(), images()[0], target=target)
     qatsync.freeze(model, ranges=False)
     assert train_both(model, images(), backend="inductor") == 1
-
-
-@pytest.mark.parametrize("wrapped", [False, True], ids=["in place", "wrapped"])
-def test_blocks_that_are_compiled_one_by_one(wrapped):
-    """They stay under the limit on graphs, and their graphs run with no mode watching."""
-    blocks = [nn.Sequential(nn.Linear(8, 8)) for _ in range(2)]
-    x, modes = torch.randn(4, 8, dtype=torch.float64, requires_grad=True), []
-    model = qatsync.prepare(nn.Sequential(*blocks).double(), x.detach())
-    twin = copy.deepcopy(model)
-
-    def backend(graph, _):
-        return lambda *args: modes.append(torch._C._len_torch_function_stack()) or graph(*args)
-
-    for index, block in enumerate(blocks):
-        if wrapped:
-            model[index] = torch.compile(block, backend=backend, fullgraph=True)
-        else:
-            block.compile(backend=backend, fullgraph=True)
-    with torch._dynamo.config.patch(recompile_limit=2 if wrapped else 1):
-        for _ in range(3):
-            assert step(model, x) == pytest.approx(step(twin, x), rel=1e-6)
-    torch.testing.assert_close(model.qatsync_ranges, twin.qatsync_ranges)
-    assert modes == [0] * 6

@@ -59,6 +59,11 @@ class ModulePlan(Shared):
     name: str
     scope: Scope
 
+    @property
+    def entry_points(self) -> tuple[str, ...]:
+        """The methods through which a call can reach its ops."""
+        return ("forward", *{**self.scope.eval.entries, **self.scope.train.entries})
+
 
 class Anchor(NamedTuple):
     """The tensor that a site quantizes. ``inner`` names one that its op makes of that port's."""

@@ -12,6 +12,7 @@ from qatsync.ops.weight_sources import attribute
 from qatsync.planning.plan import ModulePlan
 from qatsync.planning.scopes import IN_FLOAT
 from qatsync.runtime import methods
+from qatsync.runtime.block_window import MEMBER, as_member
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.notices import warn_once
 from qatsync.runtime.state import MARK, Root, is_prepared
@@ -30,6 +31,8 @@ def run(
     outer = modes.current()
     if outer is None and modes.resting() is not None:
         return modes.call_woken(run, layer, root, plan, name, shadowed, *args, **kw)
+    if MEMBER in layer.__dict__:
+        root, plan = as_member(layer, root, plan, outer)
     parent = outer if isinstance(outer, Frame) and outer.root is root else None
     state = root._qatsync if parent is None else parent.state
     must_unmerge = layer.disable_adapters and layer.merged

@@ -25,6 +25,7 @@ from qatsync.runtime.state import MARK, Root, is_prepared
 # By a plan's token, since neither a compiled forward nor a replica can write to the model: when
 # training last ran each weight site, and the sites whose weights it has used in some other way.
 _last_run: defaultdict[str, dict[str, float]] = defaultdict(dict)
+_aliases: defaultdict[str, dict[str, str]] = defaultdict(dict)
 _clock = itertools.count()
 _counts_from: weakref.WeakKeyDictionary[Root, int] = weakref.WeakKeyDictionary()
 _bypassed: defaultdict[str, set[str]] = defaultdict(set)
@@ -46,6 +47,11 @@ def _note(token: str, site: str, is_traced: bool) -> None:
         runs[site] = math.inf if is_traced else next(_clock)  # a compiled forward tells only once
 
 
+def note_aliases(token: str, names: dict[str, str]) -> None:
+    """By each weight site's own name: the one under which a graph that blocks share notes it."""
+    _aliases[token].update(names)
+
+
 def forget_trained(root: Root) -> None:
     """What ran before the first step may have been a trial forward, and not the training loop."""
     _counts_from[root] = next(_clock)
@@ -62,8 +68,9 @@ def replayed_later(roots: Sequence[Root]) -> Iterator[None]:
 
 
 def _trained(root: Root) -> set[str]:
-    runs, start = _last_run[root._qatsync.plan.token], _counts_from.get(root, 0)
-    return {site for site, when in runs.items() if when >= start}
+    token, start = root._qatsync.plan.token, _counts_from.get(root, 0)
+    noted = {site for site, when in _last_run[token].items() if when >= start}
+    return noted | {site for site, alias in _aliases[token].items() if alias in noted}
 
 
 def check_for_bypasses(root: Root, held: set[int]) -> None:

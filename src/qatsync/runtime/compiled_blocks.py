@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from qatsync import _torch_private as private
+from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.planning.plan import ModulePlan
+from qatsync.runtime import repeated_blocks
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.quantizer import Quantizer
-from qatsync.runtime.state import MARK, Root
+from qatsync.runtime.state import MARK, Root, is_prepared, root_of
 
 
 def is_block(module: nn.Module) -> bool:
@@ -34,25 +36,31 @@ def compile_block(
 
 
 def call(block: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-    if torch.compiler.is_compiling() or not _needs_no_caller(block):
+    if torch.compiler.is_compiling() or not is_prepared(block):
         return compiled(*args, **kw)
-    caller = private.pop_mode()
+    root = root_of(block)
+    if not _needs_no_caller(block, root):
+        return compiled(*args, **kw)
+    caller = None if modes.current() is None else private.pop_mode()
     try:
-        return compiled(*args, **kw)
+        return repeated_blocks.call(block, root, compiled, args, kw)
     finally:
-        private.push_mode(caller)
+        if caller is not None:
+            private.push_mode(caller)
 
 
-def _needs_no_caller(block: nn.Module) -> bool:
-    caller = private.mode_at(0) if private.mode_count() == 1 else None
-    if type(caller) is not Frame or MARK not in vars(block):
+def _needs_no_caller(block: nn.Module, root: Root) -> bool:
+    if not (root._qatsync.quantizer is None or type(root._qatsync.quantizer) is Quantizer):
         return False
-    _, root, plan, *_ = vars(block)[MARK].args
+    if (caller := modes.current()) is None:
+        return True
+    if type(caller) is not Frame or private.mode_count() != 1:
+        return False
     caller.look_around()
+    name = vars(block)[MARK].args[2].name
     return (
         caller.root is root
         and caller.state is root._qatsync  # a recomputation may be in an earlier one
-        and type(caller.state.quantizer) is Quantizer
-        and plan.name not in caller.table.children  # then each of its calls has its own sites
+        and name not in caller.table.children  # then each of its calls has its own sites
         and not caller.adapting
     )

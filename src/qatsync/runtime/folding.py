@@ -21,6 +21,7 @@ from qatsync.runtime.autocast import modes_for
 from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.stand_in import DeferredLayer, StandIn, affine_norm
+from qatsync.runtime.state import root_of
 
 
 class _GatheredLayer(DeferredLayer):
@@ -63,7 +64,8 @@ def owner_above(frame: ModuleCall, fold: Fold, height: int = 0) -> ModuleCall | 
     for name in fold.path:
         child = private.child_module(norm, name)
         if child is None and not torch.compiler.is_compiling():
-            changes.check_once(frame.root)  # deleting a module fires no hook, so it is noticed here
+            # Deleting a module fires no hook, so it is noticed here.
+            changes.check_once(root_of(frame.module))
         if child is None or private.has_hooks(child):
             return None
         norm = child

@@ -29,7 +29,7 @@ class Method(functools.partial):
             module, _, _, name, shadowed = args
             method = None if shadowed else getattr(type(module), name)
             signature = _for_class(method) if method else _signature(shadowed)
-            function = _copy(_source(function), signature)
+            function = copy_of(_source(function), signature)
         return super().__new__(cls, function, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,13 +61,15 @@ def _source(function: Any) -> Any:
     return getattr(function, "source", function)
 
 
-def _copy(function: Any, signature: inspect.Signature | None) -> Any:
+def copy_of(function: Any, signature: inspect.Signature | None) -> Any:
     """torch.compile reads no attribute of a partial, and allows each code object only 8 graphs.
 
-    Blocks that are compiled one by one need a graph each, since their methods differ.
+    Modules that are compiled one by one may need a graph each, since their plans differ.
     """
     code = function.__code__.replace()
-    copy: Any = FunctionType(code, function.__globals__, None, function.__defaults__)
+    copy: Any = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
     copy.source = function
     if signature is not None:
         copy.__signature__ = signature

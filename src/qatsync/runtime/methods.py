@@ -25,6 +25,7 @@ from qatsync.runtime import (
     unwatched,
 )
 from qatsync.runtime.adapted import AdaptedFrame
+from qatsync.runtime.block_window import MEMBER, as_member
 from qatsync.runtime.experts import ExpertsFrame
 from qatsync.runtime.float_input_check import FloatInputCheck
 from qatsync.runtime.frame import Frame
@@ -47,6 +48,8 @@ def run(
 ) -> Any:
     """Call ``forward``, or a method that it calls in turn, under a new frame."""
     outer, is_eager = modes.current(), not torch.compiler.is_compiling()
+    if MEMBER in module.__dict__:
+        root, module_plan = as_member(module, root, module_plan, outer)
     if outer is None and is_eager and (resting := modes.resting()) is not None:
         is_plain = resting.root is root and shadowed is None
         if is_plain and unwatched.runs_while_resting(module, module_plan):

@@ -22,11 +22,13 @@ from qatsync.runtime import (
     graph_modules,
     hugging_face,
     methods,
+    repeated_blocks,
 )
+from qatsync.runtime.block_window import MEMBER
 from qatsync.runtime.freezing import hold_norm
 from qatsync.runtime.method import Method, methods_of
 from qatsync.runtime.notices import warn_once
-from qatsync.runtime.state import MARK, Root, is_prepared, is_root
+from qatsync.runtime.state import MARK, NEW, Root, is_prepared, is_root
 from qatsync.runtime.tables import follow_ranges
 
 # On a module that has taken the place of one with other weights, until the model is refreshed.
@@ -64,6 +66,7 @@ def unpatch(root: Root) -> None:
             hold_norm(module, False)
             attributes.pop(private.SYNC_NORM_CHECK, None)
         attributes.pop(REPLACED, None)
+        attributes.pop(MEMBER, None)
         attributes.pop(adapters.ADOPTED, None)
 
 
@@ -86,8 +89,7 @@ def unpatched(root: Root) -> Iterator[None]:
 def _wrap(module: nn.Module, root: Root, module_plan: ModulePlan) -> None:
     if not can_wrap(module):
         return
-    scope = module_plan.scope
-    names = ("forward", *{**scope.eval.entries, **scope.train.entries})
+    names = module_plan.entry_points
     for name in names:
         if hasattr(type(module), name):
             _override(module, root, module_plan, name, methods.run)
@@ -126,6 +128,7 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         return
     _, root, outer, *_ = vars(parent)[MARK].args
     old = private.child_module(parent, name)
+    repeated_blocks.forget(parent)
     if not root._qatsync.plan.target.holds_graph:
         adapters.check(new)
     if _joins_its_weight(new):
@@ -143,7 +146,7 @@ def adopt(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     for path, module in new.named_modules(prefix=f"{outer.name}.{name}".lstrip(".")):
         if not is_prepared(module):
             # A wrapper has the name of what it wraps, but must not be taken for it.
-            _wrap(module, root, ModulePlan(f"{path} (new)", Scope()))
+            _wrap(module, root, ModulePlan(path + NEW, Scope()))
 
 
 def _joins_its_weight(new: nn.Module) -> bool:

@@ -16,6 +16,8 @@ from qatsync.runtime.tables import Tables
 
 # On every prepared module: the method that prepare made its forward, even if others wrap it since.
 MARK = "_qatsync_forward"
+# After the name of a module that has joined the model since.
+NEW = " (new)"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,87 @@
+"""A compiled block that runs as a small model of its own, so that its equals can share its graph.
+
+Its modules take their plans from planning/blocks.py, and its root is a window on the model's
+tables. repeated_blocks.py sets this up.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatsync.distributed.shards import local
+from qatsync.formats.ranges import NOTHING
+from qatsync.planning.plan import ModulePlan
+from qatsync.runtime.state import Root
+from qatsync.runtime.tables import follow_ranges, log_scale_deltas
+
+MEMBER = "_qatsync_member"  # on each module of a block that has been called compiled
+
+
+class Member:
+    def __init__(self, block: Any, plan: ModulePlan, bound: dict[str, tuple[Any, ...]]) -> None:
+        self.block, self.plan = block, plan
+        self.bound = bound  # the arguments of each of the module's methods
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()  # a copy of the model finds its own blocks
+
+
+class Window:
+    """Takes the root's place for one call of a block."""
+
+    def __init__(self, block: Any, parts: dict[str, slice], root: Root) -> None:
+        follow_ranges(root)
+        self.block, self.whole = block, root
+        self._qatsync, self.training = root._qatsync, root.training
+        self.observes = "ranges" in parts and not root._qatsync.frozen_ranges
+        self.seen: Tensor | None = None
+        rows = parts.get("ranges", slice(1))
+        # Detached, or the compiler would look at the tables that they are parts of.
+        self._qatsync_pending = root._qatsync_pending[rows].detach()
+        for table, part in {**parts, "ranges": rows}.items():
+            setattr(self, f"qatsync_{table}", getattr(root, f"qatsync_{table}")[part].detach())
+        if (deltas := log_scale_deltas(root)) is not None:
+            of_clips = local(deltas)[len(root.qatsync_ranges) :][parts.get("clips", slice(0))]
+            self.qatsync_nudges = torch.cat([local(deltas)[rows], of_clips])
+
+    def call(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        before, pending = _this_thread.window, self._qatsync_pending
+        _this_thread.window = self
+        try:
+            output = compiled(*args, **kwargs)
+        finally:
+            _this_thread.window = before
+        if self.seen is not None:
+            pending.clamp_(min=self.seen)
+        return output
+
+
+class _ThisThread(threading.local):
+    window: Window | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def as_member(
+    module: nn.Module, root: Root, plan: ModulePlan, outer: Any
+) -> tuple[Any, ModulePlan]:
+    """The root and the plan for a module that has ``MEMBER``. ``outer`` is its caller's mode.
+
+    A module follows its caller, also where a graph break has left the two in eager mode.
+    """
+    if outer is not None:
+        window = getattr(outer, "root", None)
+    else:
+        window = _this_thread.window if torch.compiler.is_compiling() else None
+    if type(window) is not Window or not (member := getattr(module, MEMBER)):
+        return root, plan
+    if window.block is not member.block or window.whole is not root:
+        return root, plan
+    if outer is None and window.observes and window.seen is None:
+        # An output of the graph, since torch's CUDA graphs refuse one that writes to an input.
+        window.seen = window._qatsync_pending = torch.full_like(window._qatsync_pending, NOTHING)
+    return window, member.plan
