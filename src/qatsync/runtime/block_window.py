@@ -60,7 +60,8 @@ class Window:
 
 
 class _ThisThread(threading.local):
-    window: Window | None = None
+    def __init__(self) -> None:
+        self.window: Window | None = None  # torch 2.11's compiler would read a class's default
 
 
 _this_thread = _ThisThread()
