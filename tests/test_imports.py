@@ -50,6 +50,12 @@ def brought_by(extra):
         yield from brought_by(inner) if inner else [renamed.get(name, name)]
 
 
+def test_the_import_leaves_out_the_compiler():
+    """It takes as long to import as torch."""
+    script = "import qatsync, sys; print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False"]
+
+
 def test_training_needs_only_torch_and_the_rest_names_its_extra(tmp_path):
     hidden = {"triton", *brought_by("train"), *brought_by("language"), *brought_by("executorch")}
     done = subprocess.run(

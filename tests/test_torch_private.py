@@ -434,3 +434,51 @@ def test_any_autocast():
     with torch.autocast("cpu"):
         assert private.is_any_autocast_enabled()
     assert not private.is_any_autocast_enabled()
+
+
+def test_more_graphs():
+    compiled = torch.compile(lambda x, name: x + len(name), backend="eager", fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=1):
+        with private.more_graphs(2):
+            assert [compiled(torch.zeros(()), name) for name in ("a", "bc")] == [1, 2]
+        with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+            compiled(torch.zeros(()), "def")
+
+
+@pytest.mark.parametrize("nor_in_callees", [False, True])
+def test_start_no_graph(nor_in_callees):
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    def helper(x):
+        return inner(x), torch.compiler.is_compiling()
+
+    private.start_no_graph(helper.__code__, nor_in_callees)
+    assert torch.compile(helper, backend="eager")(torch.zeros(())) == (not nor_in_callees, False)
+    assert torch.compile(lambda x: helper(x), backend="eager")(torch.zeros(())) == (1, True)
+
+
+def test_compiler_callback():
+    def look():
+        return private.compiler_callback()
+
+    private.start_no_graph(look.__code__, False)
+    assert look() is None
+    assert torch.compile(look, backend="eager")() is not None
+
+
+def test_runs_a_traced_graph():
+    seen = []
+
+    def backend(graph, _):
+        with graph.graph.inserting_before(graph.graph.output_node()):
+            graph.graph.call_function(look)
+        graph.recompile()
+        return graph
+
+    def look():
+        seen.append(private.runs_a_traced_graph(sys._getframe(1)))
+
+    torch.compile(torch.nn.ReLU(), backend=backend)(torch.ones(1))
+    backend(torch.fx.symbolic_trace(torch.nn.ReLU()), None)(torch.ones(1))
+    assert seen == [True, False]

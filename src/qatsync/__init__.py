@@ -10,12 +10,15 @@ from qatsync.exporters import export, load
 from qatsync.formats.recipe import Recipe
 from qatsync.formats.specs import Activations, Weights
 from qatsync.reporting import benchmark, report
+from qatsync.runtime import graph_starts as _graph_starts
 from qatsync.runtime.weights import quantized_weights
 from qatsync.training.commit import discard_observations, update_ranges
 from qatsync.training.controls import cached, disabled, freeze, ranges, summary, unfreeze
 from qatsync.training.cuda_graphs import use_cuda_graphs
 from qatsync.training.prepare import prepare
 from qatsync.training.refresh import refresh, unprepare
+
+_graph_starts.start_no_graphs_in_helpers()
 
 __all__ = [
     "Activations",

@@ -4,7 +4,7 @@ import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -175,6 +175,31 @@ def run_while_tracing(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without the seconds that importing it takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def more_graphs(factor: int) -> AbstractContextManager[None]:
+    """Multiplies the limits on how often torch.compile traces one function."""
+    config = torch._dynamo.config
+    limits = ("recompile_limit", "accumulated_recompile_limit")
+    return config.patch({limit: factor * getattr(config, limit) for limit in limits})
+
+
+def start_no_graph(code: CodeType, nor_in_callees: bool) -> None:
+    """Unlike ``torch.compiler.disable``, this breaks no graph that calls the function."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_in_callees else default)
+    frames.set_code_exec_strategy(code, strategy)
+
+
+# None, unless torch.compile takes up the functions that are called from here.
+compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def runs_a_traced_graph(frame: FrameType) -> bool:
+    """Whether this is the forward of a graph of Dynamo's, which some backends run as it is."""
+    is_generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+    return is_generated and hasattr(frame.f_locals.get("self"), "compile_subgraph_reason")
 
 
 def traced_functions() -> Iterator[CodeType]:

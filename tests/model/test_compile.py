@@ -18,10 +18,10 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def train_both(model, batches, backend="aot_eager", fullgraph=True):
+def train_both(model, batches, backend="aot_eager", fullgraph=True, **options):
     """Train a compiled copy beside the model, check that they agree, and count the graphs."""
     twin, counter = copy.deepcopy(model), CompileCounterWithBackend(backend)
-    compiled = torch.compile(twin, backend=counter, fullgraph=fullgraph)
+    compiled = torch.compile(twin, backend=counter, fullgraph=fullgraph, **options)
     for x in batches:
         assert step(compiled, x) == pytest.approx(step(model, x), rel=1e-6)
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-6, atol=1e-8)
@@ -165,6 +165,38 @@ def test_graph_break(frozen):
     model = qatsync.prepare(Breaking().double(), images()[0])
     qatsync.freeze(model, ranges=False, batch_norm=frozen)
     train_both(model, images(), fullgraph=False)
+
+
+def test_a_graph_break_under_a_backend_that_runs_the_traced_ops():
+    """They reach the module's mode a second time."""
+    train_both(qatsync.prepare(Breaking().double(), images()[0]), images(), "eager", False)
+
+
+class Interrupted(nn.Module):
+    """The compiler gives up a function with a break in a loop, and then meets each op alone."""
+
+    def __init__(self, with_rnn):
+        super().__init__()
+        self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.rnn = nn.GRU(8, 8) if with_rnn else None
+
+    def forward(self, x):
+        for layer in (self.a, self.b):
+            torch._dynamo.graph_break()
+            x = layer(x.sin()).tanh().cos()
+        return x if self.rnn is None else self.rnn(x.flatten(0, 1))[0]
+
+
+@pytest.mark.parametrize("with_rnn", [False, True])
+def test_a_forward_that_the_compiler_gives_up(with_rnn):
+    model = qatsync.prepare(nn.Sequential(Interrupted(with_rnn)).double(), images()[0])
+    assert train_both(model, images(), fullgraph=False) >= 2
+
+
+def test_learned_ranges_with_all_sizes_dynamic():
+    learned = qatsync.Recipe(qatsync.Weights(4, learned=True), qatsync.Activations(4, learned=True))
+    model = qatsync.prepare(nn.Sequential(nn.Linear(8, 8)).double(), images()[0], learned)
+    train_both(model, images(), dynamic=True)
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "vit"])

@@ -106,6 +106,42 @@ def test_unlike_blocks_stay_under_the_limit_on_graphs():
     assert counter.frame_count == 3
 
 
+class Numbered(Block):
+    number = 0
+
+    def forward(self, x):
+        return super().forward(x) if self.number >= 0 else self.twice(x) + self.up.weight.sum()
+
+
+def test_alike_blocks_that_read_their_numbers_stay_under_the_limit_too():
+    for number, block in enumerate(model := prepared(kind=Numbered)):
+        block.number = number
+    twin, counter = compile_each(model, "eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert_train_alike(model, twin)
+        assert torch._dynamo.config.recompile_limit == 1
+    assert counter.frame_count == 3
+
+
+def test_one_block_that_bypasses_a_layer_is_named():
+    compile_each(model := prepared(kind=Numbered), "eager")
+    model[1].number = -1
+    with notices() as messages:
+        for x in batches():
+            step(model, x)
+    (message,) = (each for each in messages if "training never calls" in each)
+    assert "never calls 1.up:linear. " in message
+
+
+def test_an_error_in_a_block_comes_through_and_training_goes_on():
+    twin, _ = compile_each(model := prepared(), fullgraph=False)
+    for each in (model, twin):
+        with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied|same reduction dim"):
+            each[1](torch.ones(4, 7, dtype=torch.float64))
+        qatsync.discard_observations(each)
+    assert_train_alike(model, twin)
+
+
 @pytest.mark.parametrize("wrapper", [None, checkpoint_wrapper], ids=["plain", "checkpointed"])
 def test_wrapped_blocks_share_a_graph_that_runs_under_no_mode(wrapper):
     twin, modes, graphs = copy.deepcopy(model := prepared()), [], []

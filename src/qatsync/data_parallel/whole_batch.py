@@ -1,8 +1,6 @@
 """Intercepting the operations whose result for one row depends on the other rows."""
 
-import sys
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -43,7 +41,6 @@ _TOGETHER: dict[Any, Callable[..., Any]] = {
     torch.fused_moving_avg_obs_fake_quant: fused_observer,
     pad_packed_op: _pad_packed,
 }
-_uncompiled = cache(torch.compiler.disable)
 
 
 class WholeBatch(TorchFunctionMode):
@@ -67,8 +64,4 @@ class WholeBatch(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if torch.compiler.is_compiling():
             handler = torch.compiler.disable(handler)
-        elif "torch._dynamo" in sys.modules:
-            # After a graph break the compiler takes up the handler itself, and torch 2.11 gets its
-            # gradients wrong. Importing the compiler takes seconds, so only if it is loaded.
-            handler = _uncompiled(handler)
         return handler(self._seat, *args, **(kwargs or {}))

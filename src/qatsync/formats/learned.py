@@ -12,7 +12,7 @@ from torch import Tensor
 
 # Adam moves any parameter by about its learning rate, which is too slow for a logarithm. Steps
 # are multiplied by this and gradients divided by it, which leaves SGD as it is.
-GAIN = 10.0
+GAIN = 10  # torch.compile(dynamic=True) would take a float for an input, and fail in backward
 _LARGEST_STEP = 0.05
 SMALLEST_CLIP = 0.05
 

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qatsync.interception import modes
@@ -32,7 +33,7 @@ def run(
     if outer is None and modes.resting() is not None:
         return modes.call_woken(run, layer, root, plan, name, shadowed, *args, **kw)
     if MEMBER in layer.__dict__:
-        root, plan = as_member(layer, root, plan, outer)
+        root, plan = as_member(layer, root, plan, outer, torch.compiler.is_compiling())
     parent = outer if isinstance(outer, Frame) and outer.root is root else None
     state = root._qatsync if parent is None else parent.state
     must_unmerge = layer.disable_adapters and layer.merged

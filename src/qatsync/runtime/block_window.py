@@ -5,12 +5,14 @@ tables. repeated_blocks.py sets this up.
 """
 
 import threading
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qatsync._torch_private import run_while_tracing
 from qatsync.distributed.shards import local
 from qatsync.formats.ranges import NOTHING
 from qatsync.planning.plan import ModulePlan
@@ -26,7 +28,7 @@ class Member:
         self.bound = bound  # the arguments of each of the module's methods
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bool, ()  # a copy of the model finds its own blocks
+        return bool, ()  # a copy of the model has False here, until it finds its own blocks
 
 
 class Window:
@@ -36,8 +38,9 @@ class Window:
         follow_ranges(root)
         self.block, self.whole = block, root
         self._qatsync, self.training = root._qatsync, root.training
-        self.observes = "ranges" in parts and not root._qatsync.frozen_ranges
+        self.observes = self.training and "ranges" in parts and not root._qatsync.frozen_ranges
         self.seen: Tensor | None = None
+        self.graph = ""  # once called, the name of the graph that it ran
         rows = parts.get("ranges", slice(1))
         # Detached, or the compiler would look at the tables that they are parts of.
         self._qatsync_pending = root._qatsync_pending[rows].detach()
@@ -68,21 +71,30 @@ _this_thread = _ThisThread()
 
 
 def as_member(
-    module: nn.Module, root: Root, plan: ModulePlan, outer: Any
+    module: nn.Module, root: Root, plan: ModulePlan, outer: Any, is_traced: bool
 ) -> tuple[Any, ModulePlan]:
     """The root and the plan for a module that has ``MEMBER``. ``outer`` is its caller's mode.
 
-    A module follows its caller, also where a graph break has left the two in eager mode.
+    A module follows its caller, also where a graph break has left the two in eager mode. The
+    caller says whether it is traced, since dynamo compiles this function even if it gave that up.
     """
     if outer is not None:
         window = getattr(outer, "root", None)
     else:
-        window = _this_thread.window if torch.compiler.is_compiling() else None
+        window = _this_thread.window if is_traced else None
     if type(window) is not Window or not (member := getattr(module, MEMBER)):
         return root, plan
     if window.block is not member.block or window.whole is not root:
         return root, plan
-    if outer is None and window.observes and window.seen is None:
-        # An output of the graph, since torch's CUDA graphs refuse one that writes to an input.
-        window.seen = window._qatsync_pending = torch.full_like(window._qatsync_pending, NOTHING)
+    if outer is None and not window.graph:
+        window.graph = _name_this_graph()
+        if window.observes:
+            # An output of the graph, since torch's CUDA graphs refuse one that writes to an input.
+            pending = torch.full_like(window._qatsync_pending, NOTHING)
+            window.seen = window._qatsync_pending = pending
     return window, member.plan
+
+
+@run_while_tracing
+def _name_this_graph() -> str:
+    return uuid.uuid4().hex

@@ -18,6 +18,7 @@ from qatsync.capture.survey import module_info
 from qatsync.distributed.shards import local
 from qatsync.ops.sites import WeightSite
 from qatsync.planning.plan import Plan
+from qatsync.runtime.block_window import Window
 from qatsync.runtime.method import Method
 from qatsync.runtime.notices import CALL_REFRESH, some, warn_once
 from qatsync.runtime.state import MARK, Root, is_prepared
@@ -25,10 +26,12 @@ from qatsync.runtime.state import MARK, Root, is_prepared
 # By a plan's token, since neither a compiled forward nor a replica can write to the model: when
 # training last ran each weight site, and the sites whose weights it has used in some other way.
 _last_run: defaultdict[str, dict[str, float]] = defaultdict(dict)
-_aliases: defaultdict[str, dict[str, str]] = defaultdict(dict)
 _clock = itertools.count()
 _counts_from: weakref.WeakKeyDictionary[Root, int] = weakref.WeakKeyDictionary()
 _bypassed: defaultdict[str, set[str]] = defaultdict(set)
+# A graph that blocks share has an entry of its own in _last_run. These are, by a plan's token, each
+# such graph that a block has run, and the names that the block's weight sites have in it.
+_shared_runs: defaultdict[str, list[tuple[str, dict[str, str]]]] = defaultdict(list)
 _suspected: set[str] = set()
 # The models that a module has joined since they were last compared to their plans.
 edited: weakref.WeakSet[Root] = weakref.WeakSet()
@@ -36,8 +39,11 @@ edited: weakref.WeakSet[Root] = weakref.WeakSet()
 abandoned: weakref.WeakSet[Root] = weakref.WeakSet()
 
 
-def note_trained(token: str, site: str) -> None:
-    _note(token, site, torch.compiler.is_compiling())
+def note_trained(root: Root | Window, token: str, site: str) -> None:
+    if type(root) is Window:
+        _note(root.graph, site, True)
+    else:
+        _note(token, site, torch.compiler.is_compiling())
 
 
 @run_while_tracing
@@ -47,9 +53,8 @@ def _note(token: str, site: str, is_traced: bool) -> None:
         runs[site] = math.inf if is_traced else next(_clock)  # a compiled forward tells only once
 
 
-def note_aliases(token: str, names: dict[str, str]) -> None:
-    """By each weight site's own name: the one under which a graph that blocks share notes it."""
-    _aliases[token].update(names)
+def note_shared_run(token: str, graph: str, names: dict[str, str]) -> None:
+    _shared_runs[token].append((graph, names))
 
 
 def forget_trained(root: Root) -> None:
@@ -69,8 +74,10 @@ def replayed_later(roots: Sequence[Root]) -> Iterator[None]:
 
 def _trained(root: Root) -> set[str]:
     token, start = root._qatsync.plan.token, _counts_from.get(root, 0)
-    noted = {site for site, when in _last_run[token].items() if when >= start}
-    return noted | {site for site, alias in _aliases[token].items() if alias in noted}
+    trained = {site for site, when in _last_run[token].items() if when >= start}
+    for graph, names in _shared_runs[token]:
+        trained.update(site for site, name in names.items() if name in _last_run[graph])
+    return trained
 
 
 def check_for_bypasses(root: Root, held: set[int]) -> None:

@@ -114,7 +114,7 @@ class ExpertsFrame(AdaptedFrame):
         assert plan.weight is not None
         self.look_around()
         if self._is_part_of_a_step():
-            note_trained(self.state.plan.token, plan.weight.name)
+            note_trained(self.root, self.state.plan.token, plan.weight.name)
         rows = self.quantize_weight(plan.weight, stacked.as_rows(weight))
         rounded = stacked.as_stack(rows, len(weight))
         self.views.add(rounded, name)

@@ -91,7 +91,7 @@ class Frame(ModuleCall):
             return self._run_other(func, args, kwargs)
         if self.state.quantizer is not None:
             if plan.weight is not None and self._is_part_of_a_step():
-                note_trained(self.state.plan.token, plan.weight.name)
+                note_trained(self.root, self.state.plan.token, plan.weight.name)
             return self._noted(op, plan, bound, self._run_planned(op, plan, func, bound, rest))
         if plan.weight is not None and isinstance(op, WeightedOp) and op.has_one_weight:
             bound[op.weight] = self._tied_to_deltas(bound[op.weight])
@@ -218,13 +218,14 @@ class Frame(ModuleCall):
         """Walk the stack, to attach to activation checkpoints. True if a hook is calling.
 
         Hooks are added and removed freely, so their ops must not shift the module's numbering.
+        Nor must those of a graph after a graph break, which were quantized as it was traced.
         """
         if torch.compiler.is_dynamo_compiling():
             return modes.is_tracing_a_hook()
         in_hook = False
         for caller in modes.callers(2):
             code = caller.f_code
-            if code is private.HOOK_CALLER:
+            if code is private.HOOK_CALLER or private.runs_a_traced_graph(caller):
                 in_hook = True
             elif code.co_filename == private.CHECKPOINT_FILE and not torch.compiler.is_compiling():
                 recompute.join(self, caller)

@@ -38,7 +38,7 @@ def _conv(caller: Frame, gpu: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Te
         return None
     if private.is_fsdp_managed(m) or is_zero3(weight):  # it is whole only for its own turn
         return None
-    note_trained(caller.state.plan.token, site.name)
+    note_trained(caller.root, caller.state.plan.token, site.name)
     x = caller.quantize(plan.inputs[0], x) if plan.inputs else x
     args: list[Any] = [x, weight, bias, m.stride, m.padding, m.dilation, m.groups]
     quantizer: Any = caller.state.quantizer
@@ -138,7 +138,7 @@ def _linear(caller: Frame, _: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Te
         return None
     if (y := fused_linear.run(caller, caller, plan, x, weight, own["bias"])) is None:
         return None
-    note_trained(caller.state.plan.token, site.name)
+    note_trained(caller.root, caller.state.plan.token, site.name)
     return y if plan.output is None else caller.quantize(plan.output, y)
 
 

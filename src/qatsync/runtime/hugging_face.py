@@ -123,9 +123,10 @@ def _head_frame(root: Root, head: Any) -> _HeadFrame | None:
     return _HeadFrame(layer, plan.name, root, state, table, None)
 
 
-@torch.compiler.disable
 def _is_in_another_forward(root: Root) -> bool:
     """Anywhere else, as in tying or resizing, the caller needs the head itself."""
+    if torch.compiler.is_dynamo_compiling():  # as a decorator, it would slow the import of qatsync
+        return torch.compiler.disable(_is_in_another_forward)(root)
     return any(
         "forward" in frame.f_code.co_name and frame.f_locals.get("self") is root
         for frame, _ in traceback.walk_stack(inspect.currentframe())

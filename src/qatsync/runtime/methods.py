@@ -49,7 +49,7 @@ def run(
     """Call ``forward``, or a method that it calls in turn, under a new frame."""
     outer, is_eager = modes.current(), not torch.compiler.is_compiling()
     if MEMBER in module.__dict__:
-        root, module_plan = as_member(module, root, module_plan, outer)
+        root, module_plan = as_member(module, root, module_plan, outer, not is_eager)
     if outer is None and is_eager and (resting := modes.resting()) is not None:
         is_plain = resting.root is root and shadowed is None
         if is_plain and unwatched.runs_while_resting(module, module_plan):
@@ -95,7 +95,8 @@ def run(
         frame.compiled = CompiledSites()
     if parent is None and _is_evaluating(frame) and state.plan.sites:
         frame.input_check = FloatInputCheck()
-    if is_eager and parent is None and module is root and (gpu := GpuForward.of(root)) is not None:
+    is_whole = is_eager and parent is None and module is root
+    if is_whole and private.compiler_callback() is None and (gpu := GpuForward.of(root)):
         frame.gpu = gpu
         with closing(gpu):
             output = modes.call_under(frame, outer, original(module, name, shadowed), args, kw)

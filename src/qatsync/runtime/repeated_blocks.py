@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from qatsync.planning.blocks import BlockPlan, plan_block
+from qatsync._torch_private import more_graphs
+from qatsync.planning.blocks import BlockPlan, Place, plan_block
 from qatsync.planning.plan import Plan
 from qatsync.runtime import changes
 from qatsync.runtime.block_window import MEMBER, Member, Window
@@ -27,6 +28,7 @@ class _Kind(NamedTuple):
     plan: BlockPlan
     methods: list[tuple[type, str]]
     functions: list[Callable[..., Any]]  # for each of those
+    blocks: set[str]  # their names
 
 
 _kinds: weakref.WeakKeyDictionary[Plan, list[_Kind]] = weakref.WeakKeyDictionary()
@@ -36,24 +38,31 @@ class _Block:
     def __init__(self, module: nn.Module, plan: Plan) -> None:
         self.module = module
         self.plan: Plan | None = plan  # None once its layers have changed
-        self.parts: dict[str, slice] | None = None  # None if it needs a graph of its own
+        self.kind: _Kind | None = None  # None if it needs a graph of its own
+        self.place = Place({}, {})
+        self.graphs = {""}  # that it has run
         # A module's attributes, one's name, the arguments of the method there, and its stand-in.
         self.swaps: list[tuple[dict[str, Any], str, tuple[Any, ...], MethodType]] = []
 
 
 def call(module: nn.Module, root: Root, compiled: Callable[..., Any], args: Any, kw: Any) -> Any:
-    """For a block whose calls all have the same sites, and that no running forward sees into."""
+    """Call a compiled block that takes nothing from its caller's plan or state."""
     block = _block_of(module, root) or _make_block(module, root)
-    if block.parts is None:
+    if block.kind is None:
         return compiled(*args, **kw)
-    window, swapped = Window(block, block.parts, root), []
+    window, swapped = Window(block, block.place.parts, root), []
     try:
         for attributes, name, bound, stand_in in block.swaps:
             if type(method := attributes.get(name)) is Method and method.args is bound:
                 swapped.append((attributes, name, method, stand_in))
                 attributes[name] = stand_in
-        return window.call(compiled, args, kw)
+        # Alike blocks may still need a graph each, for their rates of dropout or their numbers.
+        with more_graphs(len(block.kind.blocks)):
+            return window.call(compiled, args, kw)
     finally:
+        if window.graph not in block.graphs:
+            block.graphs.add(window.graph)
+            changes.note_shared_run(root._qatsync.plan.token, window.graph, block.place.weights)
         for attributes, name, method, stand_in in swapped:
             if attributes.get(name) is stand_in:
                 attributes[name] = method
@@ -76,20 +85,20 @@ def _make_block(module: nn.Module, root: Root) -> _Block:
     block = _Block(module, plan := root._qatsync.plan)
     methods = {each: found for each in module.modules() if (found := _methods(each, root))}
     plans = [found[0].args[2] for found in methods.values()]
-    if (planned := plan_block(plans[0].name.removesuffix(NEW), plans)) is None:
+    name = plans[0].name.removesuffix(NEW)
+    if (planned := plan_block(name, plans)) is None:
         _enrol(module, Member(block, plans[0], {}))
         return block
-    block_plan, place = planned
+    block_plan, block.place = planned
     members = [each for each, own in zip(methods, block_plan.modules, strict=True) if own]
     in_order = [method for each in members for method in methods[each]]
-    kind = _kind_of(plan, block_plan, in_order)
+    kind = block.kind = _kind_of(plan, block_plan, in_order)
+    kind.blocks.add(name)
     for each, own in zip(members, filter(None, kind.plan.modules), strict=True):
         _enrol(each, Member(block, own, {method.__name__: method.args for method in methods[each]}))
     for method, function in zip(in_order, kind.functions, strict=True):
         owner = method.args[0]
         block.swaps.append((vars(owner), method.__name__, method.args, MethodType(function, owner)))
-    changes.note_aliases(plan.token, place.weights)
-    block.parts = place.parts
     return block
 
 
@@ -111,7 +120,7 @@ def _kind_of(plan: Plan, block_plan: BlockPlan, methods: list[Method]) -> _Kind:
     kinds = _kinds.setdefault(plan, [])
     kind = next((each for each in kinds if each[:2] == (block_plan, names)), None)
     if kind is None:
-        kinds.append(kind := _Kind(block_plan, names, list(map(_unbound, methods))))
+        kinds.append(kind := _Kind(block_plan, names, list(map(_unbound, methods)), set()))
     return kind
 
 
