@@ -125,7 +125,7 @@ def _head_frame(root: Root, head: Any) -> _HeadFrame | None:
 
 def _is_in_another_forward(root: Root) -> bool:
     """Anywhere else, as in tying or resizing, the caller needs the head itself."""
-    if torch.compiler.is_dynamo_compiling():  # as a decorator, it would slow the import of qatsync
+    if torch.compiler.is_dynamo_compiling():  # a decorator would import the compiler
         return torch.compiler.disable(_is_in_another_forward)(root)
     return any(
         "forward" in frame.f_code.co_name and frame.f_locals.get("self") is root

@@ -33,8 +33,9 @@ class Steps:
     def roots(self) -> list[Root]:
         return self.whole + self.partly
 
-    @torch.compiler.disable
     def __call__(self, ddp: DistributedDataParallel, _: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():  # a decorator would import the compiler
+            return torch.compiler.disable(self.__call__)(ddp, None)
         if not (torch.is_grad_enabled() and ddp.training):
             return  # one worker may be evaluating alone
         self.begin()
