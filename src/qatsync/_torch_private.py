@@ -4,7 +4,7 @@ import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -177,11 +177,16 @@ def run_while_tracing(function: _Function) -> _Function:
     return function
 
 
-def more_graphs(factor: int) -> AbstractContextManager[None]:
+@contextmanager
+def more_graphs(factor: int) -> Iterator[None]:
     """Multiplies the limits on how often torch.compile traces one function."""
-    config = torch._dynamo.config
-    limits = ("recompile_limit", "accumulated_recompile_limit")
-    return config.patch({limit: factor * getattr(config, limit) for limit in limits})
+    config = torch._dynamo.config  # its own patch makes a class each time, which a step would feel
+    each, in_all = config.recompile_limit, config.accumulated_recompile_limit
+    config.recompile_limit, config.accumulated_recompile_limit = factor * each, factor * in_all
+    try:
+        yield
+    finally:
+        config.recompile_limit, config.accumulated_recompile_limit = each, in_all
 
 
 def start_no_graph(code: CodeType, nor_in_callees: bool) -> None:

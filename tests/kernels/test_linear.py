@@ -227,6 +227,56 @@ class Again(nn.Module):
         return self.b(x[1:])
 
 
+def _with_more_tokens(model, x):
+    return x.repeat(1, 3, 1)
+
+
+def _with_a_transposed_weight(model, x):
+    model[0].weight.data = model[0].weight.data.T.contiguous().T
+    return x
+
+
+def _with_a_narrower_weight(model, x):
+    model[0].weight = nn.Parameter(model[0].weight.detach()[:, :96].clone())
+    return x[..., :96]
+
+
+def _with_one_bias_for_all(model, x):
+    model[0].bias = nn.Parameter(model[0].bias.detach()[:1].clone())
+    return x
+
+
+def _without_tokens(model, x):
+    return x[:, :0]
+
+
+@ON_CODES
+@pytest.mark.parametrize(
+    "changed",
+    [
+        _with_more_tokens,
+        _with_a_transposed_weight,
+        _with_a_narrower_weight,
+        _with_one_bias_for_all,
+        _without_tokens,
+    ],
+)
+def test_a_layer_that_has_run_chooses_its_way_as_a_new_one_would(
+    device, paths, monkeypatch, changed
+):
+    model, x = layer(device)
+    monkeypatch.setattr(linear_choice, "SMALLEST_PRODUCT", 2 * x.numel() * len(model[0].weight))
+    first = x if changed is _with_more_tokens else x.repeat(1, 4, 1)
+    results(model, first)
+    x, taken, found = changed(model, first), [], []
+    for each in model, copy.deepcopy(model):
+        start = len(paths)
+        found.append(results(each, x))
+        taken.append(paths[start:])
+    assert taken[0] == taken[1]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 @pytest.mark.runs("tokens._encode")
 def test_a_compiled_graph_observes_what_eager_mode_does(device):
     """Its sites see unlike numbers of tokens, run more often than planned, and get a NaN."""
@@ -297,7 +347,7 @@ def test_the_ops_keep_their_promises_to_the_compiler(device):
     calls = {
         "encode": (x.t(), ranges, 0, uint8),
         "decode": (codes, table, torch.float16),
-        "extremes_of": ([table, table[:3].clone(), table + 1],),
+        "extremes_of": ([table, table + 1],),
         "round_weight": (weight, ratio, None, grid, torch.float16),
         "weight_gradients": (grad.t(), weight, scales, grid),
         "times_rounded": (grad, weight, scales, grid),

@@ -61,12 +61,26 @@ class CompiledSites:
         for parts, rows in self.by_parts.items():
             sides = torch.cat([side.to(pending) for pair in rows.values() for side in pair])
             _raise_rows(pending, list(rows), sides.view(-1, 2, parts).amax(2))
-        if self.encoded:
-            seen = kernel_ops.extremes_of([table for _, table in self.encoded])
-            index = torch.tensor([[row, row] for row, _ in self.encoded], device=pending.device)
+        for alike in _by_length(self.encoded):
+            seen = kernel_ops.extremes_of([table for _, table in alike])
+            index = torch.tensor([[row, row] for row, _ in alike], device=pending.device)
             pending.scatter_reduce_(0, index, seen, "amax")  # a site may have run several times
         if self.seen is not None:
             pending.clamp_(min=self.seen)
+
+
+def _by_length(encoded: list[tuple[int, Tensor]]) -> list[list[tuple[int, Tensor]]]:
+    """Lengths that only happen to be equal stay apart, or the graph would hold only for those."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    groups: list[list[tuple[int, Tensor]]] = []
+    for row, table in encoded:
+        alike = [g for g in groups if statically_known_true(g[0][1].shape[0] == table.shape[0])]
+        if alike:
+            alike[0].append((row, table))
+        else:
+            groups.append([(row, table)])
+    return groups
 
 
 def _raise_rows(pending: Tensor, rows: list[int], seen: Tensor) -> None:

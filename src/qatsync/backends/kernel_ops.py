@@ -143,14 +143,10 @@ def encode_and_observe(
 
 @kernel_op(lambda tables: tables[0].new_empty(len(tables), 2))
 def extremes_of(tables: list[Tensor]) -> Tensor:
-    """A row of ``reference.extremes`` for each table of ``encode``, in a few launches for all."""
-    rows: dict[int, Tensor] = {}
-    for tokens in set(map(len, tables)):
-        alike = {place: table for place, table in enumerate(tables) if len(table) == tokens}
-        sides = torch.stack(list(alike.values()))[..., 2:]
-        sides[..., 0].neg_()
-        rows.update(zip(alike, sides.nan_to_num(NOTHING, NOTHING, NOTHING).amax(1), strict=True))
-    return torch.stack([rows[place] for place in range(len(tables))])
+    """A row of ``reference.extremes`` for each of some equally long tables of ``encode``."""
+    sides = torch.stack(tables)[..., 2:]
+    sides[..., 0].neg_()
+    return sides.nan_to_num(NOTHING, NOTHING, NOTHING).amax(1)
 
 
 @kernel_op(lambda codes, table, dtype: torch.empty_like(codes, dtype=dtype))

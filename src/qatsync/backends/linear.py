@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from qatsync._torch_private import bare_apply
 from qatsync.backends import kernel_ops, weights
 from qatsync.backends.opaque import is_traced, kernels, one_node
 from qatsync.formats.scaled import StoredScales
@@ -28,7 +29,7 @@ def encoded(
 
     The carrier holds no values. It receives the input's gradient, in the output's ``dtype``.
     """
-    return _Encode.apply(x, ranges, pending, row, grid, dtype)
+    return _encode(x, ranges, pending, row, grid, dtype)
 
 
 class _Encode(torch.autograd.Function):
@@ -78,7 +79,7 @@ def on_codes(
 ) -> Tensor:
     """``F.linear`` of what ``encoded`` gave. The weight has one scale for each channel."""
     rest = ratio, pinned, grid, codes, table, has_offsets
-    return _OnCodes.apply(carrier, weight, bias, delta, rest)
+    return _on_codes(carrier, weight, bias, delta, rest)
 
 
 class _OnCodes(torch.autograd.Function):
@@ -137,7 +138,7 @@ def on_values(
     """``F.linear`` with the weight rounded. It computes in the weight's dtype."""
     x = x if x.dtype == weight.dtype else x.to(weight.dtype)
     bias = bias if bias is None else bias.to(weight.dtype)
-    return _OnValues.apply(x, weight, bias, delta, (ratio, pinned, grid))
+    return _on_values(x, weight, bias, delta, (ratio, pinned, grid))
 
 
 class _OnValues(torch.autograd.Function):
@@ -161,6 +162,9 @@ class _OnValues(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, *scales = ctx.saved_tensors
         return _gradients(ctx, grad, x, weight, scales[0] if scales else None, None)
+
+
+_encode, _on_codes, _on_values = map(bare_apply, (_Encode, _OnCodes, _OnValues))
 
 
 def _needs_input(ctx: Any) -> bool:

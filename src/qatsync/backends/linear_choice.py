@@ -1,6 +1,7 @@
 """Where the layers of ``linear.py`` are worth taking, and can be."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,14 @@ from qatsync.formats.scaled import ActivationFormat, WeightFormat
 SMALLEST_WEIGHT = 2**19
 # Multiply-accumulates. Below this, an integer product saves less than its launches cost.
 SMALLEST_PRODUCT = 2**32
+
+
+def traits(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+    """All that the choices below read of plain tensors. The number of tokens mostly varies."""
+    size = x.numel() * weight.shape[0]
+    inputs = x.dtype, x.device, x.shape[-1:], x.requires_grad, size > 0, size >= SMALLEST_PRODUCT
+    added = None if bias is None else (type(bias), bias.dtype, bias.device, bias.shape)
+    return inputs, weight.dtype, weight.device, weight.shape, weight.stride(), added
 
 
 def grid_for(x: Tensor, weight: Tensor, bias: Tensor | None, fmt: WeightFormat) -> list[int] | None:

@@ -1,7 +1,7 @@
 """A shortcut for large linear layers in training, which sees the input before its quantizer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,14 @@ from qatsync.runtime.quantizer import Quantizer, stored_scales
 from qatsync.runtime.weight_cache import cache_of
 
 
+class Way(NamedTuple):
+    """How a layer runs. It follows from its plan and from ``linear_choice.traits``."""
+
+    grid: list[int]
+    dtype: torch.dtype
+    on_codes: bool
+
+
 def run(
     call: ModuleCall,
     caller: ModuleCall | None,
@@ -28,10 +36,17 @@ def run(
 
     ``caller`` is the forward that may pass ``x`` to other layers too.
     """
-    quantizer, site = call.state.quantizer, plan.weight
-    if type(quantizer) is not Quantizer or site is None or plan.fold is not None:
-        return None
     if not call.is_training() or cache_of(call.root) is not None:
+        return None
+    way = choose(call, plan, x, weight, bias)
+    return None if way is None else run_as(way, call, caller, plan, x, weight, bias)
+
+
+def choose(
+    call: ModuleCall, plan: OpPlan, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Way | None:
+    site = plan.weight
+    if type(call.state.quantizer) is not Quantizer or site is None or plan.fold is not None:
         return None
     if not (grid := linear_choice.grid_for(x, weight, bias, site.format)):
         return None
@@ -39,15 +54,31 @@ def run(
     if inputs and linear_choice.takes_codes(
         x, weight, call.root.qatsync_ranges, inputs.format, site.format
     ):
-        carrier, codes, table = _once(call, caller, _codes, inputs, x, dtype)
-        scales = weights.for_kernels(stored_scales(call, site, weight), weight)
-        has_offsets = not inputs.format.symmetric
-        return linear.on_codes(carrier, codes, table, has_offsets, weight, bias, *scales, grid)
-    if not linear_choice.would_keep_a_copy(x, weight, dtype):
-        return None
-    x = x if inputs is None else _once(call, caller, _values, inputs, x, dtype)
-    scales = weights.for_kernels(stored_scales(call, site, weight), weight)
-    return linear.on_values(x, weight, bias, *scales, grid)
+        return Way(grid, dtype, True)
+    return Way(grid, dtype, False) if linear_choice.would_keep_a_copy(x, weight, dtype) else None
+
+
+def run_as(
+    way: Way,
+    call: ModuleCall,
+    caller: ModuleCall | None,
+    plan: OpPlan,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    assert plan.weight is not None
+    grid, dtype, on_codes = way
+    inputs = plan.inputs[0] if plan.inputs else None
+    scales = weights.for_kernels(stored_scales(call, plan.weight, weight), weight)
+    if inputs is None:
+        return linear.on_values(x, weight, bias, *scales, grid)
+    if not on_codes:
+        x = _once(call, caller, _values, inputs, x, dtype)
+        return linear.on_values(x, weight, bias, *scales, grid)
+    carrier, codes, table = _once(call, caller, _codes, inputs, x, dtype)
+    has_offsets = not inputs.format.symmetric
+    return linear.on_codes(carrier, codes, table, has_offsets, weight, bias, *scales, grid)
 
 
 def _once(

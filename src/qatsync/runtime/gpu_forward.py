@@ -33,6 +33,7 @@ class _Memory(NamedTuple):
     schedule: Schedule | None
     norms: list[Buffers]
     launchers: dict[Any, Any]
+    ways: dict[int, Any]  # of the linear layers, by the id of their plans
     forwards: int
 
 
@@ -69,7 +70,8 @@ class GpuForward:
 
     def __init__(self, root: Root) -> None:
         state, ranges = root._qatsync, root.qatsync_ranges
-        schedule, norms, launchers, self._number = _last.get(root) or _Memory(None, [], {}, 0)
+        memory = _last.get(root) or _Memory(None, [], {}, {}, 0)
+        schedule, norms, launchers, self.ways, self._number = memory
         self._root, self._device_type = root, ranges.device.type
         self.weights, self.statistics = Lookahead(root, schedule), StatisticsBackup(norms, ranges)
         self.has_own_statistics = not (state.workers.together or state.frozen_batch_norm)
@@ -111,4 +113,5 @@ class GpuForward:
         self.weights.close()
         schedule = self.weights.next_schedule()
         number = 0 if self.met_a_norm else self._number + 1
-        _last[self._root] = _Memory(schedule, self.statistics.asked, self.sites.launchers, number)
+        norms, launchers = self.statistics.asked, self.sites.launchers
+        _last[self._root] = _Memory(schedule, norms, launchers, self.ways, number)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qatsync import _torch_private as private
+from qatsync.backends import linear_choice
 from qatsync.distributed.shards import is_zero3
 from qatsync.formats.reference import Clamp, Norm
 from qatsync.ops.base import LayerCall
@@ -129,15 +130,24 @@ def _clamp(caller: Frame, gpu: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> T
     return caller.quantize(site, x, bounds, m.inplace) if y is None else y
 
 
-def _linear(caller: Frame, _: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
+def _linear(caller: Frame, gpu: GpuForward, m: Any, plan: OpPlan, x: Tensor) -> Tensor | None:
     own, site = private.module_tables(m)[0], plan.weight
     weight = own.get("weight")
     if site is None or type(weight) is not nn.Parameter or "bias" not in own:
         return None
     if site.factors is not None:  # ``Layer.run`` applies them
         return None
-    if (y := fused_linear.run(caller, caller, plan, x, weight, own["bias"])) is None:
+    if type(x) is not Tensor or x.is_nested or not weight.dim() or not caller.root.training:
         return None
+    # Choosing takes as long as launching, so the last choice stands while its grounds do.
+    bias, known = own["bias"], gpu.ways.get(id(plan))
+    grounds = linear_choice.traits(x, weight, bias), gpu.autocast_dtype(), gpu.sites.device
+    if known is None or known[0] != grounds:
+        way = fused_linear.choose(caller, plan, x, weight, bias)
+        known = gpu.ways[id(plan)] = grounds, way, plan  # while it lives, its id is its own
+    if known[1] is None:
+        return None
+    y = fused_linear.run_as(known[1], caller, caller, plan, x, weight, bias)
     note_trained(caller.root, caller.state.plan.token, site.name)
     return y if plan.output is None else caller.quantize(plan.output, y)
 
@@ -152,26 +162,34 @@ _LAYERS: dict[type, tuple[str, Callable[..., Tensor | None], Any, str]] = {
 }
 
 
-def run(caller: Any, module: nn.Module, root: Root, own: ModulePlan, x: Any) -> Tensor | None:
-    """The output of ``module``, if it is such a layer and the only mode is its caller's frame."""
+def run(
+    caller: Any, module: nn.Module, root: Root, own: ModulePlan, x: Any, rests: bool = False
+) -> Tensor | None:
+    """The output of ``module``, if it is such a layer and there is no mode but its caller's frame.
+
+    A frame that ``rests`` is off the stack already.
+    """
     cls = type(module)
     if cls not in _LAYERS or type(caller) is not Frame or (gpu := caller.gpu) is None:
         return None
     kind, function, forward, name = _LAYERS[cls]
     if cls.forward is not forward or getattr(F, name) not in OPS:  # someone has replaced it
         return None
-    if caller.root is not root or caller.adapting or private.mode_count() != 1 or not is_ordinary():
+    is_alone = private.mode_count() == (0 if rests else 1)
+    if caller.root is not root or caller.adapting or not is_alone or not is_ordinary():
         return None
     scope = caller.next_scope(own) if own.name in caller.table.children else own.scope
     table = scope.train if module.training else scope.eval
     if table.problem:
         return None
     series = table.ops.get(kind)
-    private.pop_mode()
+    if not rests:
+        private.pop_mode()
     try:
         output = function(caller, gpu, module, (series and series.items[0]) or _NO_PLAN, x)
     finally:
-        private.push_mode(caller)
+        if not rests:
+            private.push_mode(caller)
     if output is not None and own.name in caller.table.children:
         caller.count_child(own)
     return output

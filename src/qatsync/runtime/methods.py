@@ -50,7 +50,11 @@ def run(
     outer, is_eager = modes.current(), not torch.compiler.is_compiling()
     if MEMBER in module.__dict__:
         root, module_plan = as_member(module, root, module_plan, outer, not is_eager)
+    is_simple = is_eager and shadowed is None and len(args) == 1 and not kw
     if outer is None and is_eager and (resting := modes.resting()) is not None:
+        y = gpu_layers.run(resting, module, root, module_plan, args[0], True) if is_simple else None
+        if y is not None:
+            return y
         is_plain = resting.root is root and shadowed is None
         if is_plain and unwatched.runs_while_resting(module, module_plan):
             return getattr(type(module), name)(module, *args, **kw)
@@ -58,7 +62,6 @@ def run(
     is_traced_child = not is_eager and type(outer) is Frame and outer.root is root
     if is_traced_child and shadowed is None and unwatched.shares_frame(outer, module, module_plan):
         return getattr(type(module), name)(module, *args, **kw)
-    is_simple = is_eager and shadowed is None and len(args) == 1 and not kw
     if is_simple and (y := gpu_layers.run(outer, module, root, module_plan, args[0])) is not None:
         return y
     is_alone = outer is None and name == "forward" and shadowed is None

@@ -7,6 +7,8 @@ import torch
 import triton
 from triton.runtime import driver
 
+from qatsync._torch_private import current_gpu
+
 _ROCM = torch.version.hip is not None
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -30,7 +32,7 @@ def launch(
     if device < 0:  # Triton's interpreter
         kernel[(programs,)](*args, *constants)
         return None
-    if device != torch.cuda.current_device():
+    if device != current_gpu():
         with torch.cuda.device(device):
             return launch(kernel, programs, args, constants, warps, stages, device)
     traits, values = traits_and_values(args)

@@ -1,5 +1,7 @@
 """What kernels need to know of a tensor. They walk memory in order, whatever that of the axes."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -40,6 +42,7 @@ def in_order(grad: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return out.copy_(grad), out
 
 
+@functools.lru_cache(1024)
 def row_tiles(rows: int, width: int) -> tuple[int, int, int, int]:
     """For kernels that hold whole rows: programs, rows in each, the padded width, and warps."""
     block = max(1 << (width - 1).bit_length(), 8)
