@@ -4,7 +4,7 @@ import torch
 from qatsync import cli
 from qatsync.train.data.preprocessing import Preprocessing
 from qatsync.train.resolve import resolve
-from tests.train.helpers import load
+from tests.train.helpers import MODELS, load, train
 
 
 def settings(line):
@@ -65,3 +65,20 @@ def test_a_new_image_size_overrides_inherited_sizes(finished, tmp_path):
     for side, expected in ((8, 6), (32, 32)):
         found = settings(f"train --resume {tmp_path}/c.pth --image-size {side}")
         assert Preprocessing.choose(found, {}).val_crop_size == expected
+
+
+@pytest.mark.parametrize("name", ["float.pth", "checkpoint.pth"])
+def test_weights_bring_the_augmentation_that_they_were_trained_with(data, tmp_path, name):
+    train(data, tmp_path, "--float-epochs 1 --epochs 1 --augment pad-crop --random-erase 0.5")
+    line = f"train --data-path {data} --model {MODELS}:tiny --weights {tmp_path / name}"
+    inherited, typed = settings(line), settings(f"{line} --augment none")
+    assert (inherited.augment, inherited.random_erase) == ("pad-crop", 0.5)
+    assert (typed.augment, typed.random_erase) == ("none", 0.5)
+
+
+def test_weights_that_name_no_augmentation_get_the_default(finished, data, tmp_path):
+    saved = load(finished / "float.pth")
+    del saved["args"]
+    torch.save(saved, tmp_path / "old.pth")
+    found = settings(f"train --data-path {data} --model {MODELS}:tiny --weights {tmp_path}/old.pth")
+    assert (found.augment, found.random_erase) == ("resized-crop", 0)

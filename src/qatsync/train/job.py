@@ -22,7 +22,7 @@ from qatsync.train.data.splits import find_images
 from qatsync.train.log import Log
 from qatsync.train.output import Output
 from qatsync.train.scores import Score, evaluate
-from qatsync.train.settings import Settings
+from qatsync.train.settings import AUGMENTATION, Settings
 from qatsync.train.signals import Interrupted, StopRequest
 from qatsync.train.step import Stepper
 from qatsync.train.world import World
@@ -200,7 +200,8 @@ class Job:
         self._write(content, names)
 
     def save_float(self, name: str) -> None:
-        self._write({"model": self.classifier.float_state()}, [name])
+        args = {flag: getattr(self.settings, flag) for flag in AUGMENTATION}
+        self._write({"model": self.classifier.float_state(), "args": args}, [name])
 
     def _write(self, content: dict[str, Any], names: Iterable[str]) -> None:
         if folder := self.settings.output:

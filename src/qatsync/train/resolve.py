@@ -50,8 +50,8 @@ def resolve(given: dict[str, Any], launched: bool = False) -> Settings:
         given["resume"] = _latest_checkpoint(given)
     if given.get("resume"):
         inherited = _from_checkpoint(given)
-    elif "model" not in given and weights.is_file(given.get("weights")):
-        inherited = _from_weights(given["weights"])
+    elif weights.is_file(given.get("weights")):
+        inherited = _from_weights(given)
     else:
         inherited = {}
     values = inherited | given
@@ -106,15 +106,16 @@ def _latest_checkpoint(given: dict[str, Any]) -> str:
     return str(path) if path.exists() else ""
 
 
-def _from_weights(path: str) -> dict[str, Any]:
-    description = weights.read(path).description
-    if description is None:
-        return {}
-    model = description["model"]
+def _from_weights(given: dict[str, Any]) -> dict[str, Any]:
+    """Under another augmentation, ranges and batch norm would be fitted to other images."""
+    saved = weights.read(path := given["weights"])
+    if saved.description is None or "model" in given:
+        return saved.augmentation
+    model = saved.description["model"]
     # Weights get passed around, so a name in them must not be enough to import and call something.
     if ":" in model and model != DIGITS_JOB["model"]:
         raise ValueError(f"{path} is for a model from a factory; to call it, add --model {model}")
-    return {"model": model}
+    return saved.augmentation | {"model": model}
 
 
 def _from_checkpoint(given: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from qatsync.formats.recipe import Recipe, get_recipe, recipe_from_json
 
 StoredRecipe = str | dict[str, Any]  # a name, or the content of a recipe file
+AUGMENTATION = ("augment", "random_erase")  # the settings that go with trained weights
 
 
 def as_recipe(stored: StoredRecipe) -> Recipe:

@@ -4,7 +4,7 @@ import argparse
 import os
 import pathlib
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qatsync._imports import require
 from qatsync.train import checkpoint
+from qatsync.train.settings import AUGMENTATION
 
 _SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".tar", ".safetensors")
 _CONTAINERS = ("model", "state_dict", "model_state_dict", "net")
@@ -23,8 +24,9 @@ _WRAPPERS = ("module.", "_orig_mod.", "model.")
 class Weights:
     state: dict[str, Tensor]
     source: str
-    # Only qatsync's own files say what model they are for.
+    # Only qatsync's own files say what model they are for, and how it was trained.
     description: dict[str, Any] | None = None
+    augmentation: dict[str, Any] = field(default_factory=dict)
 
 
 def is_file(weights: str | None) -> TypeGuard[str]:
@@ -43,7 +45,9 @@ def read(name: str) -> Weights:
         content = checkpoint.read(path, _harmless())
     if checkpoint.is_ours(content):
         checkpoint.verify(path, content)
-        return Weights(_tensors(content["model"]), name, content["description"])
+        args = content.get("args", {})
+        augmentation = {flag: args[flag] for flag in AUGMENTATION if flag in args}
+        return Weights(_tensors(content["model"]), name, content["description"], augmentation)
     if isinstance(content, Mapping):
         for state in (*(content.get(key) for key in _CONTAINERS), content):
             if isinstance(state, Mapping) and any(map(torch.is_tensor, state.values())):
