@@ -105,7 +105,8 @@ def _signed_inputs(model, layers, images):
 def in_training(model, frozen):
     """Without dropout and stochastic depth, which would add more noise than rounding does."""
     for module in model.train().modules():
-        if type(module).__name__ in ("Dropout", "StochasticDepth", "BatchNorm2d" * frozen):
+        is_random = type(module).__name__ in ("Dropout", "StochasticDepth")
+        if is_random or (frozen and isinstance(module, nn.BatchNorm2d)):
             module.eval()
     return model
 
