@@ -3,12 +3,14 @@
 import datetime
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import tempfile
 import time
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -100,9 +102,8 @@ def run_ranks(fn, world_size, *args, backend="gloo", faults=False):
             initialises gloo.
         faults: Let the others go on when a rank fails, and list a ``Failure`` for it.
     """
-    # The server's imports may have touched the driver, after which a fork cannot use CUDA.
     on_gpu = backend == "nccl" or any(_is_cuda(arg) for arg in args)
-    context = multiprocessing.get_context("spawn" if on_gpu else "forkserver")
+    context = multiprocessing.get_context("spawn") if on_gpu else _forking_without_gpus()
     with tempfile.TemporaryDirectory() as folder:
         processes = [
             context.Process(target=_rank_main, args=(rank, world_size, folder, backend, fn, args))
@@ -115,6 +116,13 @@ def run_ranks(fn, world_size, *args, backend="gloo", faults=False):
         f"rank {rank}: {failure.traceback or failure.message}" for rank, failure in failures
     )
     return results
+
+
+def _forking_without_gpus():
+    """The server's imports touch the driver. A fork would then see GPUs that it cannot use."""
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        multiprocessing.forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
 
 
 def _is_cuda(arg):

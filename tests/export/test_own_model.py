@@ -68,6 +68,8 @@ def test_half_precision_in_closures_and_helpers(ship):
 
 @pytest.fixture
 def accelerate_state():
+    """It is one for the process, and any test with a Trainer leaves it set."""
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     yield
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
