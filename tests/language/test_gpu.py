@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -69,7 +71,8 @@ def test_a_convolutions_adapter_trains():
 def test_experts_are_rounded(recipe, implementation):
     settings = MIXTURES["mixtral"] | {"experts_implementation": implementation}
     model, plain = (tiny("mixtral", torch.bfloat16, **settings).cuda() for _ in range(2))
-    train(prepared(model, recipe, "vllm"))
-    plain.load_state_dict(model.state_dict(), strict=False)
+    with pytest.warns(match="inputs of experts in float") if recipe == "fp8" else nullcontext():
+        prepared(model, recipe, "vllm")
+    plain.load_state_dict(train(model).state_dict(), strict=False)
     off = error(logits(with_rounded_weights(plain, model)), logits(model))
     assert 0 < off < 0.2 if recipe == "fp8" else off == 0
