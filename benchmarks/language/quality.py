@@ -28,7 +28,7 @@ import transformers
 from torch.nn import functional as F
 
 import qatsync
-from benchmarks.accuracy.common import DEVICE, say, train
+from benchmarks.accuracy.common import DEVICE, say, shuffled, train
 from benchmarks.language import peers
 
 LENGTH = 512
@@ -84,6 +84,21 @@ def code_spacing(model):
     return statistics.median(errors) * math.sqrt(12)
 
 
+@torch.no_grad()
+def sampled(model, count, length):
+    """Windows that the model writes from random first tokens, as in LLM-QAT (Liu et al.)."""
+    torch.manual_seed(0)
+    model, windows = copy.deepcopy(model).bfloat16(), []
+    for first in torch.randint(model.config.vocab_size, (count, 1), device=DEVICE).split(1024):
+        tokens, cache = [first], transformers.DynamicCache()
+        while len(tokens) < length:
+            logits = model(input_ids=tokens[-1], past_key_values=cache).logits[:, -1].float()
+            noise = torch.empty_like(logits).exponential_().log()  # the Gumbel-max trick
+            tokens.append((logits - noise).argmax(1, keepdim=True))
+        windows.append(torch.cat(tokens, 1))
+    return torch.cat(windows)
+
+
 class Bench:
     def __init__(self, args, folder):
         self.args, self.folder = args, folder
@@ -118,6 +133,16 @@ class Bench:
     def calibration(self):
         return self.batches(self.args.tune_batches, self.args.tune_batch_size, 0)
 
+    def training_batches(self):
+        """With --sampled, three quarters of each batch are text that the float model wrote."""
+        args = self.args
+        batches = self.batches(args.steps, args.batch_size, 1)
+        if not args.sampled:
+            return batches
+        written, count = sampled(self.teacher, args.sampled, args.length), args.batch_size * 3 // 4
+        order = shuffled(len(written), count, args.steps, 1)
+        return [torch.cat([written[n], own[count:]]) for n, own in zip(order, batches, strict=True)]
+
     def distil(self, model, lr):
         """Trains all but the embedding, which is the head too."""
         args, start = self.args, time.perf_counter()
@@ -130,7 +155,7 @@ class Bench:
             return qatsync.distillation_loss(own, taught)
 
         model.get_input_embeddings().requires_grad_(False)
-        train(model, loss_of, self.batches(args.steps, args.batch_size, 1), lr)
+        train(model, loss_of, self.training_batches(), lr)
         return {"steps": args.steps, "lr": lr, "seconds": time.perf_counter() - start}
 
     @torch.no_grad()
@@ -291,6 +316,7 @@ def main():
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--lr", type=float, help="by default it follows from the format")
     parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--sampled", type=int, default=0, help="windows that the model writes")
     parser.add_argument("--no-amp", dest="amp", action="store_false", help="for a CPU without bf16")
     parser.add_argument("--length", type=int, default=LENGTH, help="of the training windows")
     parser.add_argument("--chunks", type=int, default=16)
