@@ -14,7 +14,7 @@ from trl import SFTConfig, SFTTrainer
 import qatsync
 from qatsync import Activations, Recipe, Weights
 from qatsync.algorithms import distillation
-from tests.language.helpers import IDS, byte_level_tokenizer, error, logits, prepared, tiny
+from tests.language.helpers import EXAMPLE, IDS, byte_level_tokenizer, error, logits, prepared, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:qatsync")
 STEPS = 3
@@ -157,3 +157,15 @@ def test_distilling_makes_no_whole_float32_logits():
     with LargestFloat32() as largest:
         qatsync.distillation_loss(student.requires_grad_()[:, :-1], teacher[:, :-1]).backward()
     assert 0 < largest.size < student.numel() / 3
+
+
+@pytest.mark.filterwarnings("error:qatsync")
+def test_a_loaded_model_keeps_its_sites_when_its_mode_changes(tmp_path):
+    """With use_kernels, transformers sets the forward of each activation at every train()."""
+    tiny().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=True)
+    qatsync.prepare(model, EXAMPLE, "int8", target="executorch")
+    with qatsync.calibrate(model):
+        model(**EXAMPLE)
+    before = logits(model)
+    assert torch.equal(logits(model.train()), before)

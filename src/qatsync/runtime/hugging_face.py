@@ -1,4 +1,4 @@
-"""Two methods of a transformers model that would otherwise go around the rounding.
+"""What in a transformers model would otherwise go around the rounding.
 
 TRL's fused loss replaces ``forward``, calls the backbone, and multiplies by the weight of
 ``get_output_embeddings()`` itself. It is given the rounded weight, and the head's quantized input.
@@ -31,6 +31,13 @@ def is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "get_output_embeddings") and hasattr(
         type(module), "save_pretrained"
     )
+
+
+def turn_hub_kernels_off(model: nn.Module) -> None:
+    """They hide ops, and transformers sets their modules' ``forward`` anew at each ``train()``."""
+    for module in filter(is_pretrained, model.modules()):
+        if getattr(module, "use_kernels", False):
+            module.use_kernels = False  # type: ignore[assignment]
 
 
 def save_pretrained(

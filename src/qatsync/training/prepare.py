@@ -22,7 +22,7 @@ from qatsync.planning.experts import NOT_ASKED
 from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
 from qatsync.planning.summary import Summary
-from qatsync.runtime import patching, peft_state_dict, state_dict
+from qatsync.runtime import hugging_face, patching, peft_state_dict, state_dict
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.replanning import size_messages
 from qatsync.runtime.state import Root, State, is_prepared
@@ -123,8 +123,9 @@ def _warn_of_float_experts(plan: Plan) -> None:
 def capture_and_plan(
     model: nn.Module, examples: Sequence[Any], recipe: Recipe, target: Target, workers: Workers
 ) -> Plan:
-    """The same plan on all workers, from the union of their graphs. The model stays as it is."""
+    """The same plan on all workers, from the union of their graphs."""
     deepspeed.expose_linear()
+    hugging_face.turn_hub_kernels_off(model)
     graph = agreement.shared_graph(
         lambda: capture(model, examples[0], examples[1:]), model, workers
     )
