@@ -130,6 +130,7 @@ def test_llama_cpp_makes_the_same_tokens(name, tmp_path):
     [
         ("w4a16", "phi3", {"pad_token_id": 0}, "not Phi3ForCausalLM"),
         ("w4a16", "llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ("w4a16", "qwen3", {"is_causal": False}, "is_causal is False"),
         ("w4a16", "gemma3_text", GEMMA, "num_hidden_layers is 1, and must be 6"),
         ("w4a16", "gemma2", {"num_hidden_layers": 2}, "query_pre_attn_scalar is 256"),
         ("w4a16", "gemma", {"tie_word_embeddings": False}, "tie_word_embeddings"),

@@ -127,6 +127,7 @@ def _fixed_settings(config: Any, kind: str, tied: bool) -> Iterator[tuple[str, A
     yield "partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), [1.0]
     yield fixed("use_sliding_window", False)
     yield fixed("use_bidirectional_attention", False)
+    yield "is_causal", getattr(config, "is_causal", None) is not False, [True]
     if kind != "llama":
         yield fixed("attention_bias", False)
     if kind == "qwen2":
