@@ -95,6 +95,16 @@ def test_merging_into_a_tied_weight_leaves_its_twin_alone(layer):
     assert_merging_changes_nothing(model)
 
 
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("layer", ["embed_tokens", "lm_head"])
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_the_folder_says_that_a_saved_module_is_no_longer_tied(layer, order, tmp_path):
+    model = tiny(tie_word_embeddings=True)
+    model = adapted(model, target="vllm", order=order, modules_to_save=[layer])
+    folder = qatsync.export(train(model), EXAMPLE, tmp_path / "m", tokenizer=byte_level_tokenizer())
+    assert transformers.AutoConfig.from_pretrained(folder).tie_word_embeddings is False
+
+
 def _gradients(model):
     torch.manual_seed(2)
     for name, parameter in model.named_parameters():

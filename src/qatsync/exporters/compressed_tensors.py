@@ -120,7 +120,8 @@ class _Contents:
         config.dtype = shards.compute_dtype(root, "") or root.dtype
         if any(isinstance(fmt, NVFP4 | MXFP4) for fmt, _ in self._schemes):
             config.dtype = torch.bfloat16  # compressed-tensors decodes FP4 to nothing else
-        if layout.tied and f"{layout.head}.weight" in self._keys:
+        head = f"{layout.head}.weight"
+        if (layout.tied or head in layout.ties) and head in self._keys:
             config.tie_word_embeddings = False  # PEFT has given the head a weight of its own
         if self._schemes:
             config.quantization_config = self._quantization_config(layout.linear)
