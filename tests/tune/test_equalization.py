@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -47,9 +48,10 @@ def _relu():
 def _norm():
     def forward(m, x):
         y = m.norm(x)
-        return m.query(y) * m.key(y)
+        return m.out(m.query(y) * m.key(y))
 
-    model = Net(forward, norm=nn.LayerNorm(32), query=nn.Linear(32, 8), key=nn.Linear(32, 8))
+    layers = {"query": nn.Linear(32, 8), "key": nn.Linear(32, 8), "out": nn.Linear(8, 8)}
+    model = Net(forward, norm=nn.LayerNorm(32), **layers)
     with_outliers(model.norm, [model.query, model.key])
     return model, features
 
@@ -152,6 +154,40 @@ def test_what_only_seems_to_pass_a_scale_on_is_left_alone(name, only_equalizing)
     model = qatsync.unprepare(tuned(plain, features(160).split(32), **NO_LIFTS)[0])
     for training in (False, True):
         assert torch.equal(output(model.train(training), test), output(plain.train(training), test))
+
+
+def _with_a_loss_on_features():
+    def forward(m, x, targets=None):
+        y = m.first(x).relu()
+        return (y - targets).square().mean() + m.head(y).mean() if m.training else m.head(y)
+
+    model = Net(forward, first=nn.Linear(32, 32), head=nn.Linear(32, 8))
+    with_outliers(model.first, [model.head])
+    return model.eval()
+
+
+@pytest.mark.parametrize("has_targets", [False, True])
+def test_a_loss_that_needs_targets_keeps_its_value(has_targets, only_equalizing):
+    plain, test = _with_a_loss_on_features(), (features(32), features(32))
+    batches = [(x, x) if has_targets else x for x in features(160).split(32)]
+    model = qatsync.prepare(copy.deepcopy(plain), test)
+    with nullcontext() if has_targets else pytest.warns(match="in training mode.*TypeError"):
+        qatsync.tune(model, batches, **NO_LIFTS)
+    assert torch.equal(qatsync.unprepare(model).train()(*test), plain.train()(*test))
+
+
+def test_the_features_before_a_head_keep_their_values(only_equalizing):
+    plain = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 8)).eval()
+    with_outliers(plain[0], [plain[1]])
+    batches, test = features(160).split(32), features(32)
+    model, _ = tuned(plain, batches, **NO_LIFTS)
+    assert torch.equal(model[0](test), plain[0](test))
+    assert error(model, plain, test) < error(calibrated(plain, batches), plain, test) / 4
+
+
+def test_the_result_names_the_modules_whose_outputs_have_changed(only_equalizing):
+    _, result = tuned(_gate()[0].eval(), features(160).split(32), **NO_LIFTS)
+    assert "rescales the channels which come out of up." in str(result)
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])

@@ -19,6 +19,7 @@ from qatsync.algorithms.tuning.layers import Layer
 from qatsync.algorithms.tuning.links import Producer
 from qatsync.algorithms.tuning.matrices import Layout, is_convolution
 from qatsync.algorithms.tuning.runs import Runs
+from qatsync.algorithms.tuning.views import last_layers
 from qatsync.capture.graph import module_of
 from qatsync.formats.integer import Integer
 from qatsync.formats.scaled import ActivationFormat
@@ -31,10 +32,8 @@ _WORTH_FOLDING, _WORTH_MULTIPLYING = 1.25, 2.0
 
 
 class Equalized(NamedTuple):
-    """How many inputs got factors."""
-
-    folded: int = 0
-    multiplied: int = 0
+    rescaled: list[str]  # the modules whose parameters took factors
+    multiplied: int  # how many inputs get theirs at run time
 
 
 def equalize(
@@ -43,7 +42,12 @@ def equalize(
     groups = _sharing_an_input(runs, layers, channels)
     widths = [len(channels[group[0].name].mean) for group in groups]
     likely = links.likely_links(runs, groups, widths, links.producers(runs, layers))
-    likely = {index: each for index, each in likely.items() if _can_fold(groups[index])}
+    last = set(last_layers(runs.plan))
+    likely = {
+        index: each
+        for index, each in likely.items()
+        if _can_fold(groups[index]) and not _reads_features(runs, groups[index], each, last)
+    }
     makers = {index: _maker(runs, each, layers, channels) for index, each in likely.items()}
     choices = [
         _choice(runs, groups[index], channels, makers.get(index))
@@ -61,7 +65,7 @@ def equalize(
         if _can_multiply(runs, groups[index]) and makers.get(index) is None
     }
     _multiply(runs, {layer.name: kept[index] for index in kept for layer in groups[index]})
-    return Equalized(len(folded), len(kept))
+    return Equalized([each.module for each in folded.values()], len(kept))
 
 
 def _sharing_an_input(
@@ -89,6 +93,13 @@ def _has_even_steps(layer: Layer) -> bool:
 def _can_fold(group: Sequence[Layer]) -> bool:
     slots = (layer.slot for layer in group)
     return all(slot is not None and slot.is_whole and not slot.is_tied for slot in slots)
+
+
+def _reads_features(runs: Runs, group: Sequence[Layer], producer: Producer, last: set[str]) -> bool:
+    """Whether it is a head after a norm, and can do without a fold. People read that tensor too."""
+    is_norm = all(runs.root.get_parameter(key).dim() == 1 for key in producer.axes)
+    is_head = all(module_of(key.path) in last for layer in group for key in layer.keys)
+    return is_norm and is_head and _can_multiply(runs, group)
 
 
 def _can_multiply(runs: Runs, group: Sequence[Layer]) -> bool:

@@ -6,6 +6,7 @@ Scaling a channel at the module then does the same as scaling it at the layers, 
 same gradient, and one backward pass shows all such pairs. Real factors then put each to the test.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -159,6 +160,8 @@ def true_links(
         for index, producer in links.items()
         for layer in groups[index]
     }
+    if not _can_train(runs):
+        return {}
     exact = _in_both_modes(runs, _Scaling(ones))
     by_name = {producer.module: index for index, producer in links.items()}
 
@@ -179,22 +182,38 @@ def true_links(
     return {} if false and kept and effect(kept) else {by_name[n]: links[by_name[n]] for n in kept}
 
 
+def _can_train(runs: Runs) -> bool:
+    """Otherwise nothing shows whether training reads a tensor that a fold would scale."""
+    cause = ""
+    try:
+        _in_training(runs, _Scaling({}))
+    except Exception as error:  # as when it needs targets
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    if cause := next(filter(None, runs.gather(cause)), ""):
+        warnings.warn(
+            "qatsync: tune cannot run these batches in training mode, so it moves no outliers into "
+            "the parameters of earlier layers, and may do less well. If training needs targets, "
+            f"put them in the batches. The cause: {cause}",
+            stacklevel=2,
+        )
+    return not cause
+
+
 def _in_both_modes(runs: Runs, scaling: _Scaling) -> Outputs:
-    """Training may have further readers, such as an auxiliary head."""
-    sample = runs.sample(0)
-    outputs = {name: x.clone() for name, x in runs.one(sample, scaling).items()}
+    """Training may have further readers, such as an auxiliary head or a loss on features."""
+    outputs = {name: x.clone() for name, x in runs.one(runs.sample(0), scaling).items()}
     runs.reshard()
-    if not runs.plan.graph.train_calls:
-        return outputs
+    return outputs | {f"train {name}": x for name, x in _in_training(runs, scaling).items()}
+
+
+def _in_training(runs: Runs, scaling: _Scaling) -> Outputs:
+    sample = runs.sample(0)
     with untouched(runs.model), modes_kept(runs.model):
         runs.model.train()
         try:
-            outputs |= {f"train {k}": x.clone() for k, x in runs.one(sample, scaling).items()}
-        except (TypeError, ValueError, AssertionError):  # it needs targets, or a larger batch
-            pass
+            return {name: x.clone() for name, x in runs.one(sample, scaling).items()}
         finally:
             shards.reshard(runs.model)
-    return outputs
 
 
 def _differ(actual: Outputs, exact: Outputs) -> bool:

@@ -94,12 +94,14 @@ class Steps:
         return self._lift(error, layers, unrounded), equalized
 
     def _equalize(self) -> bool:
-        folded, multiplied = equalize(self.runs, self.edits, self._layers(), self.channels)
-        if folded or multiplied:
+        rescaled, multiplied = equalize(self.runs, self.edits, self._layers(), self.channels)
+        if rescaled or multiplied:
             at_run_time = f", {multiplied} by a multiplication at run time" if multiplied else ""
-            inputs = _count(folded + multiplied, "input")
+            inputs = _count(len(rescaled) + multiplied, "input")
             self.done.append(f"Evened out the channels of {inputs}{at_run_time}.")
-        return bool(folded or multiplied)
+        if rescaled:
+            self.done.append(f"That rescales the channels which come out of {some(rescaled)}.")
+        return bool(rescaled or multiplied)
 
     def _lift(self, error: float, layers: dict[str, Layer], unrounded: Snapshot) -> float:
         old = self.runs.plan
