@@ -35,6 +35,23 @@ def test_it_tunes_unless_told_otherwise(finished, data, tmp_path, capsys):
     assert cli.main(arguments(data, tmp_path, "--tune --calibration mse")) != 0
 
 
+@pytest.mark.parametrize(
+    ("flags", "how", "warning"),
+    [
+        ("--recipe w4a4", "--resume", "lacks the defaults"),
+        ("--recipe w4a4", "--weights", "tuning has rounded them"),
+        ("--no-tune", "--resume", None),
+        ("--no-tune", "--weights", None),
+    ],
+)
+def test_going_on_from_a_run_without_qat(finished, data, tmp_path, capsys, flags, how, warning):
+    train(data, tmp_path, f"--weights {finished}/float.pth --post-training-quantize {flags}")
+    capsys.readouterr()
+    train(data, tmp_path, f"{how} {tmp_path}/quantized_post_train_model.pth --epochs 1 --lr 1e-3")
+    warnings = [line for line in capsys.readouterr().out.splitlines() if "Warning" in line]
+    assert [warning in line for line in warnings] == [True] * bool(warning)
+
+
 def test_the_teacher_is_the_model_from_before_and_workers_agree(finished, data, tmp_path):
     flags = f"""--weights {finished}/float.pth --recipe w4a4 --global-batch-size 15 --lr 1e-3
         --num-calibration-batches 3"""

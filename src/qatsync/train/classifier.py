@@ -52,6 +52,12 @@ def start(
     if found:
         replaced = not weights.load_into(model, found, head, zoo.SIDE_HEADS)
         say(f"Loaded the float weights of {found.source}")
+        if "qatsync_scales" in found.state:
+            say("Warning: tuning has rounded them, so they are not the original float model's")
+        if found.augmentation:
+            say(
+                f"Training with --augment {settings.augment} --random-erase {settings.random_erase}"
+            )
         if not replaced and found.description and found.description["classes"] != classes:
             say("Warning: those weights were trained on other class names")
     if replaced:

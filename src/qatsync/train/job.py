@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from qatsync._torch_private import BatchNorm
-from qatsync.train import checkpoint, classifier, optim
+from qatsync.train import checkpoint, classifier, low_bit, optim
 from qatsync.train.checkpoint import Description, Progress
 from qatsync.train.data import cache
 from qatsync.train.data.feed import Feed
@@ -34,6 +34,11 @@ class Job:
         self.log = Log(world.is_main)
         self.stop = StopRequest()
         saved = checkpoint.load(Path(settings.resume)) if settings.resume else None
+        if saved and low_bit.are_missed(saved, settings):
+            self.log.say(
+                "Warning: that run had no QAT, so this one lacks the defaults that few bits need. "
+                "For those, start from the float --weights."
+            )
         self.progress = _progress(settings, world, saved)
         self._skipped = _still_there(self.progress.skipped, settings)
         classes, train, val = find_images(settings, saved, self.log.say)

@@ -31,6 +31,12 @@ def defaults(given: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def are_missed(saved: dict[str, Any], settings: Settings) -> bool:
+    """Whether QAT resumes a run that had none, and so has no teacher and keeps SGD's flags."""
+    had_none = saved["args"].get("post_training_quantize", False)
+    return had_none and settings.runs_qat and bool(defaults({"recipe": settings.recipe}))
+
+
 def _is_meant_for_sgd(given: dict[str, Any]) -> bool:
     if "opt" in given:
         return given["opt"] != "adamw"
