@@ -134,12 +134,13 @@ class Bench:
         return self.batches(self.args.tune_batches, self.args.tune_batch_size, 0)
 
     def training_batches(self):
-        """With --sampled, three quarters of each batch are text that the float model wrote."""
+        """With --sampled, about three quarters of each batch are the float model's own text."""
         args = self.args
         batches = self.batches(args.steps, args.batch_size, 1)
         if not args.sampled:
             return batches
-        written, count = sampled(self.teacher, args.sampled, args.length), args.batch_size * 3 // 4
+        written = sampled(self.teacher, args.sampled, args.length)
+        count = math.ceil(args.batch_size * 3 / 4)
         order = shuffled(len(written), count, args.steps, 1)
         return [torch.cat([written[n], own[count:]]) for n, own in zip(order, batches, strict=True)]
 
