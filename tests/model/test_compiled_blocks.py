@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qatsync
 from qatsync import Recipe
+from qatsync.runtime import guards
 from tests.language import helpers as language
 from tests.model.helpers import Net, notices
 from tests.models import step
@@ -182,6 +183,46 @@ class Breaking(Block):
             return self.twice(3 * x)
 
         return self.mix(checkpoint(part, x, use_reentrant=False).tanh()).tanh() + 2 * x
+
+
+class Resuming(Block):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+def test_unlike_blocks_keep_their_own_plans_after_a_graph_break():
+    """What follows the break is one function for all, so only the guards tell them apart."""
+    fewer_bits = Recipe(qatsync.Weights(4), qatsync.Activations(4))
+    model = prepared(Recipe(overrides={"1.up": fewer_bits, "2.down": None}), kind=Resuming)
+    assert_train_alike(model, compile_each(model, "eager", fullgraph=False)[0])
+
+
+def test_what_cannot_change_has_no_guard(monkeypatch):
+    kept, dropped, needed = [], [], guards.needed
+
+    def noted(entries):
+        for entry, is_kept in zip(entries, answers := needed(entries), strict=True):
+            (kept if is_kept else dropped).append(entry.name)
+        return answers
+
+    monkeypatch.setattr(guards, "needed", noted)
+    compile_each(model := prepared(), "eager")
+    model(batches(1)[0])
+    for part in ("_qatsync_member.plan.scope", ".OPS", ".Frame"):
+        assert any(part in name for name in dropped)
+    assert not [name for name in dropped if "qatsync" not in name or "_this_thread" in name]
+    assert any(name.endswith("_qatsync.frozen_ranges") for name in kept)
+
+
+@pytest.mark.parametrize("options", [{"mode": "default"}, {"options": {"guard_filter_fn": None}}])
+def test_a_mode_or_a_filter_of_the_users_own_stands(options, monkeypatch):
+    monkeypatch.setattr(guards, "needed", lambda _: pytest.fail("the guards were filtered"))
+    model = prepared()
+    twin = copy.deepcopy(model)
+    for block in model:
+        block.compile(backend=lambda graph, _, **__: graph, **options)
+    assert_train_alike(model, twin, batches(1))
 
 
 def test_a_graph_break_inside_a_checkpoint():

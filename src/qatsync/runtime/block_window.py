@@ -92,6 +92,7 @@ def as_member(
             # An output of the graph, since torch's CUDA graphs refuse one that writes to an input.
             pending = torch.full_like(window._qatsync_pending, NOTHING)
             window.seen = window._qatsync_pending = pending
+    id(member.plan)  # traced, this guards its identity; see guards.py
     return window, member.plan
 
 

@@ -15,7 +15,7 @@ from qatsync import _torch_private as private
 from qatsync.interception import modes
 from qatsync.interception.forwards import original
 from qatsync.planning.plan import ModulePlan
-from qatsync.runtime import repeated_blocks
+from qatsync.runtime import guards, repeated_blocks
 from qatsync.runtime.frame import Frame
 from qatsync.runtime.quantizer import Quantizer
 from qatsync.runtime.state import MARK, Root, is_prepared, root_of
@@ -30,7 +30,7 @@ def compile_block(
     module: nn.Module, root: Root, _: ModulePlan, name: str, shadowed: Any, /, *args: Any, **kw: Any
 ) -> None:
     """``Module.compile``."""
-    original(module, name, shadowed)(*args, **kw)
+    original(module, name, shadowed)(*args, **guards.with_filter(kw))
     compiled = getattr(module, private.COMPILED_CALL)
     setattr(module, private.COMPILED_CALL, functools.partial(call, module, compiled))
 
