@@ -283,10 +283,11 @@ def test_tuning_again_keeps_the_gain():
 
 def test_it_shows_progress_and_takes_only_so_many_batches(capsys):
     model, taken = qatsync.prepare(mlp(), features(4)), itertools.count()
-    qatsync.tune(model, (features(8) for _ in taken), max_batches=3)
+    result = qatsync.tune(model, (features(8) for _ in taken), max_batches=3)
     assert next(taken) == 3
     shown = capsys.readouterr()
     assert "qatsync.tune: rounding weights" in shown.err
+    assert f"are {result.error:.1%} off" in shown.err.splitlines()[-1]
     assert not shown.out
 
 

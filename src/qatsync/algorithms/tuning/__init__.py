@@ -72,6 +72,7 @@ def tune(
                 model.eval()
                 steps = Steps(runs, edits, Judge(runs, held_out), Budget(*budgets.values()))
                 result = steps.run(float_if_faster)
+                runs.progress.say(f"the outputs are {result.error:.1%} off the float model's")
                 _warn_of_ruin(runs, result)
                 return result
             except BaseException:

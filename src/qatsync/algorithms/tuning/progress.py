@@ -29,6 +29,11 @@ class Progress:
                 self._title, self._since = title, now
             yield item
 
+    def say(self, text: str) -> None:
+        """A line that stays."""
+        self.close()
+        self._write(f"qatsync.tune: {text}\n")
+
     def close(self) -> None:
         if self._width:
             self._overwrite("")
