@@ -73,9 +73,9 @@ def test_validation_is_torchvisions_resize_and_crop():
 @pytest.mark.parametrize("crop_pct", [0.875, 1.0, 1.15])
 def test_validation_is_timms_transform(crop_mode, shape, crop_pct):
     config = {"input_size": (3, *shape), "crop_pct": crop_pct, "crop_mode": crop_mode}
-    # timm 1.0.29 resizes bilinearly for a crop that is not square, whatever it is told.
-    config["interpolation"] = "bicubic" if shape[0] == shape[1] else "bilinear"
-    config |= {"mean": (0.2, 0.5, 0.7), "std": (1, 1, 1)}
+    config |= {"interpolation": "bicubic", "mean": (0.2, 0.5, 0.7), "std": (1, 1, 1)}
+    if timm.__version__ == "1.0.29" and crop_mode == "center" and shape[0] != shape[1]:
+        config["interpolation"] = "bilinear"  # which it uses there, whatever it is told
     how = Preprocessing(**zoo.own_preprocessing(SimpleNamespace(pretrained_cfg=config)))
     theirs = timm.data.create_transform(**config, normalize=False)
     random = np.random.default_rng(0)
