@@ -152,7 +152,7 @@ def true_links(
     runs: Runs, edits: Edits, groups: Sequence[Sequence[Layer]], links: Mapping[int, Producer]
 ) -> dict[int, Producer]:
     """Those that leave the outputs alone. Large factors show up a clamp that the data missed."""
-    if not links:
+    if not links or not _can_train(runs):
         return {}
     # A product can change a tensor's layout, and with it a GPU's kernel, so every run has them all.
     ones = {
@@ -160,8 +160,6 @@ def true_links(
         for index, producer in links.items()
         for layer in groups[index]
     }
-    if not _can_train(runs):
-        return {}
     exact = _in_both_modes(runs, _Scaling(ones))
     by_name = {producer.module: index for index, producer in links.items()}
 
