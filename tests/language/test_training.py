@@ -169,3 +169,11 @@ def test_a_loaded_model_keeps_its_sites_when_its_mode_changes(tmp_path):
         model(**EXAMPLE)
     before = logits(model)
     assert torch.equal(logits(model.train()), before)
+
+
+def test_a_prepare_that_fails_leaves_hub_kernels_on(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=True)
+    with pytest.raises(ValueError, match="nothing to quantize"):
+        qatsync.prepare(model, EXAMPLE, qatsync.Recipe(overrides={"*": None}))
+    assert model.use_kernels

@@ -7,6 +7,8 @@ TRL's fused loss replaces ``forward``, calls the backbone, and multiplies by the
 import inspect
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -33,11 +35,19 @@ def is_pretrained(module: nn.Module) -> bool:
     )
 
 
-def turn_hub_kernels_off(model: nn.Module) -> None:
-    """They hide ops, and transformers sets their modules' ``forward`` anew at each ``train()``."""
-    for module in filter(is_pretrained, model.modules()):
-        if getattr(module, "use_kernels", False):
-            module.use_kernels = False  # type: ignore[assignment]
+@contextmanager
+def hub_kernels_off(model: nn.Module) -> Iterator[None]:
+    """For good, unless the block raises.
+
+    They hide ops, and transformers sets their modules' ``forward`` anew at each ``train()``.
+    """
+    with ExitStack() as undo:
+        for module in filter(is_pretrained, model.modules()):
+            if getattr(module, "use_kernels", False):
+                module.use_kernels = False  # type: ignore[assignment]
+                undo.callback(setattr, module, "use_kernels", True)
+        yield
+        undo.pop_all()
 
 
 def save_pretrained(

@@ -125,18 +125,18 @@ def capture_and_plan(
 ) -> Plan:
     """The same plan on all workers, from the union of their graphs."""
     deepspeed.expose_linear()
-    hugging_face.turn_hub_kernels_off(model)
-    graph = agreement.shared_graph(
-        lambda: capture(model, examples[0], examples[1:]), model, workers
-    )
-    add_unreached_layers(graph, model)
-    plan = make_plan(graph, recipe, target)
-    if not plan.weights:
-        raise ValueError(
-            f"this {type(model).__name__} has nothing to quantize: no convolution, linear or "
-            f"recurrent layer can take it. {Summary(plan.layers)}"
+    with hugging_face.hub_kernels_off(model):
+        graph = agreement.shared_graph(
+            lambda: capture(model, examples[0], examples[1:]), model, workers
         )
-    agreement.check_same_plan(model, plan, workers)
+        add_unreached_layers(graph, model)
+        plan = make_plan(graph, recipe, target)
+        if not plan.weights:
+            raise ValueError(
+                f"this {type(model).__name__} has nothing to quantize: no convolution, linear or "
+                f"recurrent layer can take it. {Summary(plan.layers)}"
+            )
+        agreement.check_same_plan(model, plan, workers)
     return plan
 
 
