@@ -142,7 +142,7 @@ def train(model, teacher, data, args, tool, recipe, lr, live, seed, **_):
 
 def run(args, world):
     teacher, description = cifar.load(args.weights)
-    data = cifar.Data(args.data, description, world, args.tune)
+    data = cifar.Data(args.data, description, world, args.held_out)
     exact, to_export = data.logits(teacher), []
     for case in combinations(args, "tool", "recipe", "calibration", "live", "lr", "seed"):
         start = time.perf_counter()
@@ -174,7 +174,7 @@ def main():
     parser.add_argument("--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--epochs", type=float, default=2)
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--tune", action="store_true", help="test on held-out training images")
+    parser.add_argument("--held-out", action="store_true", help="test on held-out training images")
     parser.add_argument("--export", action="store_true", help="also test qatsync's ONNX file")
     with joined(Settings(device=DEVICE), Placement()) as world:
         run(parser.parse_args(), world)

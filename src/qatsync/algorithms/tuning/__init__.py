@@ -1,4 +1,4 @@
-"""``tune``: the best quantized model that there is without training."""
+"""``tune``: winning back what rounding loses, without training."""
 
 import warnings
 from collections.abc import Iterable
