@@ -49,7 +49,9 @@ def test_feedback_is_gptq():
     hessian = rounding.damped((x.T @ x)[None], 400)
     step = weight.abs().amax(1, keepdim=True) / 7
     steps = step.expand_as(weight)[None]
-    actual, errors = rounding.with_feedback(weight[None], steps, hessian, Integer(-7, 7))
+    actual, errors = rounding.with_feedback(
+        weight[None], steps, rounding.Feedback.of(hessian), Integer(-7, 7)
+    )
 
     inverse, left, expected = hessian[0].inverse(), weight.clone(), torch.zeros_like(weight)
     for k in hessian[0].diagonal().argsort(descending=True):

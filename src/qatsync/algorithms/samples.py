@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -83,7 +84,16 @@ def cut_short(call: Call) -> Call | None:
     return None if count is None else trees.map_tensors(lambda x: x[:count], call)
 
 
-def _enough_samples(tensors: list[Tensor]) -> int | None:
+def pieces(call: Call) -> list[Call]:
+    """All of its samples, in calls of up to four times the size that ``cut_short`` aims at."""
+    tensors = trees.tensors(call)
+    if (count := _enough_samples(tensors, times=4)) is None:
+        return [call]
+    starts = range(0, len(tensors[0]), count)
+    return [trees.map_tensors(itemgetter(slice(n, n + count)), call) for n in starts]
+
+
+def _enough_samples(tensors: list[Tensor], times: int = 1) -> int | None:
     """How much of the first axis to keep, if it is safe and worth while to cut it."""
     if not tensors or any(x.dim() < 2 or x.is_nested or x.layout != torch.strided for x in tensors):
         return None
@@ -92,5 +102,5 @@ def _enough_samples(tensors: list[Tensor]) -> int | None:
         return None
     largest = max(tensors, key=Tensor.numel)
     values, fewest = _OF_FLOATS if largest.is_floating_point() else _OF_TOKENS
-    count = max(fewest, values * len(largest) // max(largest.numel(), 1))
+    count = max(fewest, times * values * len(largest) // max(largest.numel(), 1))
     return count if count < len(largest) else None

@@ -54,13 +54,15 @@ def split(
     if not seeds:
         raise ValueError("tune got no batches; if they come from a generator, it may be used up")
     held_out = seeds[: max(len(seeds) // _HOLD_OUT_ONE_IN, 1)]
+    tuning = seeds[len(held_out) :] or seeds
+    return part_of(own, by_worker, tuning), part_of(own, by_worker, held_out)
 
-    def part(chosen: list[int]) -> Part:
-        counts = [sum(seed in chosen for seed in each) for each in by_worker]
-        mine = sorted((batch for batch in own if batch.seed in chosen), key=lambda b: b.seed)
-        return Part(mine, chosen, max(counts), sum(counts) / len(chosen))
 
-    return part(seeds[len(held_out) :] or seeds), part(held_out)
+def part_of(own: list[Batch], by_worker: list[list[int]], chosen: list[int]) -> Part:
+    """``by_worker`` has the seeds of each worker's batches."""
+    counts = [sum(seed in chosen for seed in each) for each in by_worker]
+    mine = sorted((batch for batch in own if batch.seed in chosen), key=lambda b: b.seed)
+    return Part(mine, chosen, max(counts), sum(counts) / len(chosen))
 
 
 def raise_on_all(failure: Exception | None, workers: Workers, device: torch.device) -> None:

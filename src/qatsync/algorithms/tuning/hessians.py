@@ -1,6 +1,6 @@
 """Measuring the mean and the covariance of each layer's inputs, over all workers."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qatsync.algorithms.tuning import matrices
+from qatsync.algorithms.tuning.curvature import Curvature, OutputHessian
 from qatsync.algorithms.tuning.layers import Layer
 from qatsync.algorithms.tuning.runs import Onlooker, Runs, doubled, exact_sum_device
 from qatsync.formats.reference import Norm, widened
@@ -26,6 +27,7 @@ class Inputs(NamedTuple):
     samples: float
     mean: Tensor  # (groups, 1, inputs)
     covariance: Tensor  # (groups, inputs, inputs), or only its diagonal, in the shape of the mean
+    outputs: OutputHessian | None
 
 
 def in_stages(runs: Runs, layers: list[Layer]) -> Iterator[list[Layer]]:
@@ -50,8 +52,10 @@ def in_stages(runs: Runs, layers: list[Layer]) -> Iterator[list[Layer]]:
 
 
 class Hessians(Onlooker):
-    def __init__(self, runs: Runs, layers: Iterable[Layer]) -> None:
+    def __init__(self, runs: Runs, layers: Iterable[Layer], curvature: Curvature) -> None:
         super().__init__()
+        self._curvature = curvature
+        self._calls: Counter[tuple[str, int]] = Counter()
         self._runs, self._layers = runs, {layer.name: layer for layer in layers}
         self._products: dict[str, Tensor] = {}  # about each call's own mean
         self._means: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
@@ -65,11 +69,7 @@ class Hessians(Onlooker):
 
     def _add(self, layer: Layer, call: LayerCall) -> None:
         inputs = call.weight.numel() // call.weight.shape[call.op.axis]
-        limit = max(_FEWEST_ROWS, _ROWS_PER_INPUT * inputs) // len(self._runs.tuning.seeds) + 1
-        rows = matrices.input_rows(call, limit, self._runs.seed)
-        rows = widened(rows).nan_to_num(0, 0, 0)
-        mean = rows.mean(1, keepdim=True)
-        rows -= mean  # or float32 would lose a small variance beside a large mean
+        rows, mean = self._centred_rows(layer, call, inputs)
         self._means[layer.name].append((rows.shape[1], doubled(mean)))
         if layer.name not in self._products:
             self._products[layer.name] = self._zeros(layer, len(rows), inputs)
@@ -80,6 +80,21 @@ class Hessians(Onlooker):
         for start in range(0, inputs, _STRIP):  # it is symmetric, so the upper half will do
             strip = slice(start, start + _STRIP)
             total[:, strip, start:] += (rows[..., strip].mT @ rows[..., start:]).to(total.device)
+
+    def _centred_rows(self, layer: Layer, call: LayerCall, inputs: int) -> tuple[Tensor, Tensor]:
+        """And their mean. Left in, a large one would drown a small variance in float32."""
+        key = layer.name, self._runs.seed
+        self._calls[key] += 1
+        weights = self._curvature.tokens.get((*key, self._calls[key]))
+        # An expert may get other tokens than it did, if its router had a near tie.
+        if weights is not None and len(weights) * inputs == call.input.numel():
+            rows = widened(call.input).reshape(1, -1, inputs).nan_to_num(0, 0, 0)
+            mean = (rows * weights).mean(1, keepdim=True)
+            return rows.sub_(mean).mul_(weights.sqrt()), mean
+        limit = max(_FEWEST_ROWS, _ROWS_PER_INPUT * inputs) // len(self._curvature.part.seeds) + 1
+        rows = widened(matrices.input_rows(call, limit, self._runs.seed)).nan_to_num(0, 0, 0)
+        mean = rows.mean(1, keepdim=True)
+        return rows.sub_(mean), mean
 
     def _zeros(self, layer: Layer, groups: int, inputs: int) -> Tensor:
         """A weight that cannot be rewritten gets only scales, and those need only the diagonal."""
@@ -109,4 +124,6 @@ class Hessians(Onlooker):
         else:
             total = total.baddbmm_(apart.mT, apart).triu_()
             total += total.triu(1).mT
-        return Inputs(count / self._runs.tuning.copies, mean, workers.sum_(total).div_(count))
+        part, _, outputs = self._curvature
+        total = workers.sum_(total).div_(count)
+        return Inputs(count / part.copies, mean, total, outputs.get(layer.name))

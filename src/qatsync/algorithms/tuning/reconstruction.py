@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qatsync.algorithms.tuning import rounding
+from qatsync.algorithms.tuning import curvature, rounding
 from qatsync.algorithms.tuning.edits import Edits
 from qatsync.algorithms.tuning.hessians import Hessians, Inputs, in_stages
 from qatsync.algorithms.tuning.layers import Layer
@@ -34,9 +34,10 @@ def reconstruct(runs: Runs, edits: Edits, layers: Collection[Layer]) -> int:
     """Returns how many the batches have reached."""
     pins: dict[str, Tensor] = {}
     tied: list[Callable[[], None]] = []  # written last, since all stages read the embedding
+    curved = curvature.measured(runs, layers)
     for stage in in_stages(runs, list(layers)):
-        hessians = Hessians(runs, stage)
-        runs.over(runs.tuning, hessians, "measuring the layers' inputs")
+        hessians = Hessians(runs, stage, curved)
+        runs.over(curved.part, hessians, "measuring the layers' inputs")
         with torch.autocast(runs.device.type, enabled=False):
             pins |= _round(runs, edits, list(hessians.results()), tied)
     for store in tied:
@@ -96,7 +97,9 @@ def _solved(layer: Layer, weight: Tensor, inputs: Inputs) -> tuple[Tensor, Tenso
         hessian = rounding.damped(hessian, inputs.samples)
         importance = layout.weight(hessian.diagonal(dim1=1, dim2=2)[:, None])
         scales = rounding.best_scales(weight, fmt, importance)
-        rounded, scales = rounding.reconstructed(weight, fmt, layout, hessian, scales)
+        rounded, scales = rounding.reconstructed(
+            weight, fmt, layout, hessian, scales, inputs.outputs
+        )
     return rounded, scales.reshape(fmt.scales_shape(weight.shape))
 
 

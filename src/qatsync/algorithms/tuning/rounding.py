@@ -2,12 +2,18 @@
 
 That error is ``E H E^T``, where ``E`` is the change of the weights and the Hessian ``H`` is the
 mean of ``x^T x`` over the layer's inputs. Codes are chosen as in GPTQ (Frantar et al., 2022): one
-input at a time, with each making up for the errors of those before it.
+input at a time, with each making up for the errors of those before it. Where it is known how
+the outputs' errors add up, they too take turns.
 """
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from qatsync.algorithms.tuning.curvature import OutputHessian
 from qatsync.algorithms.tuning.matrices import Layout
 from qatsync.formats import reference
 from qatsync.formats.numbers import NumberFormat
@@ -17,6 +23,24 @@ _NARROWING, _MOST_NARROWINGS = 0.94, 50
 _WIDTHS = (1.0, 1.12, 0.89)
 _SHARES_KEPT = (0.25, 0.4, 0.55, 0.7, 0.85, 1.0)
 _COLUMNS_AT_A_TIME = 128
+# The share of the outputs that is done after each turn. None make up for those of the last.
+_TURNS = (0.5, 0.75, 0.9, 1.0)
+
+
+class Feedback(NamedTuple):
+    """How each input makes up for the errors of those before it."""
+
+    order: Tensor
+    pivots: Tensor
+    shares: Tensor
+
+    @classmethod
+    def of(cls, hessian: Tensor) -> Self:
+        # The strongest inputs go first, while there are most others to make up for them.
+        order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=-1, descending=True, stable=True)
+        factor = _upper_factor(hessian, order)
+        pivots = factor.diagonal(dim1=1, dim2=2)[..., None].clone()
+        return cls(order, pivots, factor.mT / pivots)
 
 
 def damped(hessian: Tensor, samples: float) -> Tensor:
@@ -61,7 +85,12 @@ def best_scales(weight: Tensor, fmt: WeightFormat, importance: Tensor) -> Tensor
 
 
 def reconstructed(
-    weight: Tensor, fmt: WeightFormat, layout: Layout, hessian: Tensor, scales: Tensor
+    weight: Tensor,
+    fmt: WeightFormat,
+    layout: Layout,
+    hessian: Tensor,
+    scales: Tensor,
+    outputs: OutputHessian | None,
 ) -> tuple[Tensor, Tensor]:
     """The rounded weight, and its scales. ``scales`` are those to start from, in grouped form."""
     # Where few codes serve a whole channel, the best width shows only after rounding.
@@ -69,13 +98,38 @@ def reconstructed(
     widths = [fmt.representable(scales * width) for width in (_WIDTHS if by_channel else [1.0])]
     shape = fmt.grouped(weight)[0].shape
     steps = [layout.matrices(each.expand(shape).reshape(weight.shape)) for each in widths]
-    rows = layout.matrices(weight).repeat(1, len(widths), 1)
-    rounded, errors = with_feedback(rows, torch.cat(steps, 1), hessian, fmt.number)
-    best = errors.unflatten(1, (len(widths), -1)).argmin(1, keepdim=True)
-    rounded = rounded.unflatten(1, (len(widths), -1)).take_along_dim(best[..., None], 1)[:, 0]
+    rows, feedback = layout.matrices(weight), Feedback.of(hessian)
+    rounded = rows.clone()
+    best = rows.new_zeros((len(rows), 1, rows.shape[1]), dtype=torch.long)
+    for turn, wanted in _in_turns(rows, rounded, outputs):
+        own = torch.cat([each[:, turn] for each in steps], 1)
+        tried, errors = with_feedback(wanted.repeat(1, len(widths), 1), own, feedback, fmt.number)
+        best[..., turn] = least = errors.unflatten(1, (len(widths), -1)).argmin(1, keepdim=True)
+        tried = tried.unflatten(1, (len(widths), -1))
+        rounded[:, turn] = tried.take_along_dim(least[..., None], 1)[:, 0]
     if by_channel:
         scales = torch.stack(widths).take_along_dim(best.view(1, *scales.shape), 0)[0]
     return layout.weight(rounded), scales
+
+
+def _in_turns(
+    rows: Tensor, rounded: Tensor, outputs: OutputHessian | None
+) -> Iterator[tuple[Tensor | slice, Tensor]]:
+    """Sets of outputs, with the weights that best make up for those in ``rounded`` so far."""
+    if outputs is None:
+        yield slice(None), rows
+        return
+    diagonal, factor = (each.to(rows) for each in outputs)
+    scaled = factor / diagonal[:, None]
+    order = (diagonal + factor.square().sum(1)).argsort(descending=True, stable=True)
+    ends = sorted({0, *(int(share * len(order)) for share in _TURNS)})
+    for start, end in pairwise(ends):
+        turn, rest = order[start:end], order[start:]
+        # By Woodbury's identity, the system to solve is only as large as the factor's rank.
+        system = factor[rest].T @ scaled[rest]
+        system.diagonal().add_(1)
+        change = scaled[turn] @ torch.linalg.solve(system, factor.T @ (rows - rounded)[0])
+        yield turn, (rows[:, turn] + change).masked_fill_(rows[:, turn] == 0, 0)
 
 
 def least_moved(
@@ -95,14 +149,10 @@ def least_moved(
 
 
 def with_feedback(
-    weights: Tensor, steps: Tensor, hessian: Tensor, number: NumberFormat
+    weights: Tensor, steps: Tensor, of_inputs: Feedback, number: NumberFormat
 ) -> tuple[Tensor, Tensor]:
     """Rounded ``(groups, outputs, inputs)`` matrices, and each output's error. Zeros stay zeros."""
-    # The strongest inputs go first, while there are most others to make up for them.
-    order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=-1, descending=True, stable=True)
-    factor = _upper_factor(hessian, order)
-    pivots = factor.diagonal(dim1=1, dim2=2)[..., None].clone()
-    feedback = factor.mT / pivots
+    order, pivots, feedback = of_inputs
     weights, steps = (each.mT.take_along_dim(order[..., None], 1) for each in (weights, steps))
     divisors = steps.masked_fill(weights == 0, torch.inf)
     wanted, rounded, errors = weights.clone(), torch.empty_like(weights), torch.empty_like(weights)

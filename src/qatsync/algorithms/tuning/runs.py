@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from qatsync import _trees as trees
 from qatsync._examples import copied
 from qatsync.algorithms.output_error import Outputs, weights_of_parts
-from qatsync.algorithms.samples import cut_short
+from qatsync.algorithms.samples import cut_short, pieces
 from qatsync.algorithms.trials import Call, Only
-from qatsync.algorithms.tuning.batches import Batch, Part, raise_on_all
+from qatsync.algorithms.tuning.batches import Batch, Part, part_of, raise_on_all
 from qatsync.algorithms.tuning.progress import Progress
 from qatsync.algorithms.tuning.views import View, last_layers, vocabularies
 from qatsync.data_parallel.wrappers import unwrap
@@ -39,8 +39,8 @@ class Runs:
         self.workers, self.device = root._qatsync.workers, root.qatsync_ranges.device
         self.progress = Progress(shown and (not self.workers.together or self.workers.index == 0))
         self.seed = 0  # of the batch that is running
-        self._sharded = shards.has_shards(root)
-        self._has_warned = False
+        self.is_sharded = shards.has_shards(root)
+        self._has_warned, self._can_cut = False, True
         self._samples: dict[int, Batch] = {}
         self._watched: dict[str, nn.Module] = {}
 
@@ -60,8 +60,7 @@ class Runs:
         take: Callable[[Batch, Outputs], None] | None = None,
     ) -> None:
         """Run this worker's batches without gradients, and hand each one's outputs to ``take``."""
-        # Each forward of a sharded model is a collective, so all must make as many.
-        spares = [self.sample(0)] * (part.most - len(part.own)) if self._sharded else []
+        spares = self.spares(part)
         with self.failing_together():
             for batch in self.progress.track(part.own, title):
                 outputs = self.one(batch, quantizer)
@@ -69,6 +68,21 @@ class Runs:
                     take(batch, outputs)
             for batch in spares:
                 self.one(batch, Onlooker())
+
+    def spares(self, part: Part) -> list[Batch]:
+        """Each forward of a sharded model is a collective, so all workers must make as many."""
+        return [self.sample(0)] * (part.most - len(part.own)) if self.is_sharded else []
+
+    def in_pieces(self) -> Part:
+        """The tuning batches, cut so that a backward pass takes little memory, if they can be."""
+        self.sample(0)
+        own = [
+            Batch(call, batch.seed + number)
+            for batch in self.tuning.own
+            for number, call in enumerate(pieces(batch.call) if self._can_cut else [batch.call])
+        ]
+        by_worker = self.gather([batch.seed for batch in own])
+        return part_of(own, by_worker, sorted({seed for each in by_worker for seed in each}))
 
     def one(self, batch: Batch, quantizer: Quantizer) -> Outputs:
         """It draws the same random numbers each time, and ``tune`` puts their state back."""
@@ -131,7 +145,7 @@ class Runs:
         try:
             yield
         except Exception as error:
-            if self._sharded:  # the others may be waiting inside a forward
+            if self.is_sharded:  # the others may be waiting inside a forward
                 raise
             failure = error
         finally:
@@ -139,7 +153,7 @@ class Runs:
         raise_on_all(failure, self.workers, self.device)
 
     def reshard(self) -> None:
-        if self._sharded:
+        if self.is_sharded:
             shards.reshard(self.model)
 
     def gather(self, value: Any) -> list[Any]:
@@ -155,7 +169,7 @@ class Runs:
             try:
                 self.one(self._samples[seed], Onlooker())
             except Exception:  # its first axis is not that of the samples
-                self._samples[seed] = whole
+                self._samples[seed], self._can_cut = whole, False
             self.reshard()
         return self._samples[seed]
 
