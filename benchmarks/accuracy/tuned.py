@@ -18,7 +18,7 @@ import torch
 import qatsync
 from benchmarks.accuracy import diagnosis, tasks
 from benchmarks.accuracy.common import DEVICE, combinations, exported, say
-from benchmarks.accuracy.tuned_peer import brevitas, llm_compressor, nncf
+from benchmarks.accuracy.tuned_peer import autoround, brevitas, llm_compressor, nncf
 
 
 def tuned(model, batches, recipe):
@@ -38,6 +38,7 @@ TOOLS = {
     "brevitas": brevitas,
     "nncf": nncf,
     "llm-compressor": llm_compressor,
+    "autoround": autoround,
 }
 
 

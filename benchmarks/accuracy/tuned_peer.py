@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.accuracy.common import on_onnx_runtime
+from benchmarks.accuracy.common import DEVICE, on_onnx_runtime
+from benchmarks.language import peers
 from qatsync._examples import as_call
 
 
@@ -60,6 +61,18 @@ def llm_compressor(model, batches, recipe):
         recipe=[*steps, GPTQModifier(config_groups=groups, ignore=["lm_head"])],
     )
     return model.eval()
+
+
+def autoround(model, batches, recipe):
+    """Its default of 200 iterations for each block, simulated. The head stays in float."""
+    import transformers
+
+    if recipe != "int4-weight-only":
+        raise ValueError("AutoRound is run here only on 4-bit weights")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+    tokens = [batch["input_ids"] for batch in batches]
+    peers.quantize(model, tokenizer, "autoround", "w4a16", tokens, 200, group=32)
+    return model.to(DEVICE).float().eval()
 
 
 @torch.no_grad()

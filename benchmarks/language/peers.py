@@ -15,7 +15,7 @@ TORCHAO_LR = 2e-4
 POST_TRAINING = ("rtn", "gptq", "autoround")  # all as llm-compressor runs them
 
 
-def quantize(model, tokenizer, tool, name, batches, iterations):
+def quantize(model, tokenizer, tool, name, batches, iterations, group=GROUP):
     from compressed_tensors.quantization import preset_name_to_scheme
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -25,7 +25,7 @@ def quantize(model, tokenizer, tool, name, batches, iterations):
 
     scheme = preset_name_to_scheme(SCHEMES[name], ["Linear"])
     if name in BITS:
-        scheme.weights.num_bits, scheme.weights.group_size = BITS[name], GROUP
+        scheme.weights.num_bits, scheme.weights.group_size = BITS[name], group
     options = {"config_groups": {"all": scheme}, "ignore": ["lm_head"]}
     if tool == "rtn":
         oneshot(model, processor=tokenizer, recipe=QuantizationModifier(**options))
