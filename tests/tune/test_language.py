@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import qatsync
+from qatsync.algorithms.tuning import curvature
 from qatsync.algorithms.tuning.views import View
 from tests.language.helpers import EXAMPLE, VOCABULARY, error, logits, tiny
 from tests.tune.helpers import assert_same_state, codes, with_outliers
@@ -63,6 +64,39 @@ def test_an_adapter_is_rounded_with_its_layer_and_trains_on():
     assert error(trained, tuned) < 1e-4
     before.load_state_dict(model.state_dict())
     assert_same_state(codes(before), codes(model))
+
+
+def _with_lora(model):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config).eval()
+
+
+@pytest.mark.filterwarnings("error:qatsync.*gradients")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tiny(dtype=torch.bfloat16, vocab_size=4096, tie_word_embeddings=True),
+        lambda: _with_lora(tiny(vocab_size=4096)),
+        lambda: tiny("gpt2", vocab_size=4096),
+    ],
+    ids=["bfloat16", "lora", "gpt2"],
+)
+def test_gradients_reach_each_kind_of_layer_and_do_no_harm(make, monkeypatch):
+    """Random weights leave them little to gain."""
+    plain, recipe = make(), qatsync.Recipe(qatsync.Weights(3, "group", 32), None)
+    tokens = torch.randint(4096, (72, 32))
+
+    def divergence():
+        model = qatsync.prepare(copy.deepcopy(plain), EXAMPLE, recipe)
+        batches = [{"input_ids": ids} for ids in tokens[8:].split(8)]
+        qatsync.tune(model, batches, size_budget=0, progress=False)
+        return qatsync.distillation_loss(logits(model, tokens[:8]), logits(plain, tokens[:8]))
+
+    guided = divergence()
+    monkeypatch.setattr(curvature, "_gains", lambda layer: False)
+    unguided = divergence()
+    assert guided != unguided
+    assert guided < 1.05 * unguided
 
 
 def test_a_language_models_error_is_its_kl_divergence():
