@@ -6,15 +6,14 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import qatsync
-from qatsync.backends import compiled_kernels, dispatch
+from qatsync.backends import compiled_silu, dispatch
 from qatsync.formats.integer import Integer
 from qatsync.formats.scaled import ActivationFormat
 from tests.models import step
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's, on NaN
-    pytest.mark.runs("gated._forward", "gated._backward"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
+computed = pytest.mark.runs("gated._forward", "gated._backward")
+looked_up = pytest.mark.runs("gated_codes._forward", "gated_codes._backward")
 
 
 def block(device, dtype, in_place):
@@ -34,6 +33,7 @@ def run(model, x):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
+@computed
 def test_matches_the_reference(device, dtype, by_reference, in_place):
     model, x = block(device, dtype, in_place)
     _, *expected = by_reference(run, copy.deepcopy(model), x)
@@ -48,6 +48,7 @@ def test_matches_the_reference(device, dtype, by_reference, in_place):
     torch.testing.assert_close(ranges, expected[2], rtol=0.01, atol=1e-4)
 
 
+@computed
 def test_a_commit_between_forward_and_backward_changes_no_gradient(device):
     model, x = block(device, torch.float32, True)
     expected = run(copy.deepcopy(model), x)[2]
@@ -58,6 +59,7 @@ def test_a_commit_between_forward_and_backward_changes_no_gradient(device):
 
 @pytest.mark.parametrize("way", ["apart", "in place", "in a view"])
 @pytest.mark.parametrize("frozen", [False, True])
+@computed
 def test_a_gradient_penalty(device, by_reference, way, frozen):
     """Before a frozen layer, nothing but the SiLU's input leads to the second derivative."""
 
@@ -80,6 +82,8 @@ def test_a_gradient_penalty(device, by_reference, way, frozen):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
+@computed
+@looked_up
 def test_a_compiled_graph_runs_the_kernel(device, in_place):
     torch.compiler.reset()
     model, x = block(device, torch.float32, in_place)
@@ -90,13 +94,19 @@ def test_a_compiled_graph_runs_the_kernel(device, in_place):
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
     (graph,) = counter.graphs
     (call,) = [node for node in graph.graph.nodes if "qatsync.silu" in str(node.target)]
-    assert call.args[-1] is not None, "backward keeps the values, and not the codes"
+    assert "silu_of_sum" in str(call.target), "backward keeps the values, and not the codes"
 
 
+@computed
+@looked_up
 def test_the_inputs_codes_give_the_gradient_that_its_values_do(device, dtype):
     ranges = torch.tensor([[0.0, 1.0], [-0.3, 4.0], [-5.0, 7.0]], device=device)
-    x, grad = (4 * torch.randn(2, 3000)).to(device, dtype)
-    x = dispatch.activation(x, ranges, None, 2, ActivationFormat(Integer(0, 255))).requires_grad_()
-    outputs = [compiled_kernels.silu(x, ranges, None, [0, 1, 0, 255], row) for row in (2, None)]
+    x, grad = (4 * torch.randn(2, 2, 10, 30, 5)).to(device, dtype).movedim(-1, 2)
+    x.requires_grad_()
+    rounded = dispatch.activation(x, ranges, None, 2, ActivationFormat(Integer(0, 255)))
+    outputs = [
+        compiled_silu.silu_of_sum(x, x, None, None, ranges, None, [2, 0, 1], [0, 255]),
+        compiled_silu.silu(rounded, ranges, None, [0, 1], [0, 255]),
+    ]
     assert outputs[0].grad_fn.saved_tensors[0].dtype == torch.uint8
     assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in outputs))

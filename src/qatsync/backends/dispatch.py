@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync import _torch_private as private
-from qatsync.backends import compiled_kernels, cpu, grids, in_parts, weights
+from qatsync.backends import compiled_kernels, compiled_silu, cpu, grids, in_parts, weights
 from qatsync.backends.availability import triton_runs_on
 from qatsync.backends.compiled import CompiledSites
 from qatsync.backends.folded import folded
@@ -79,9 +79,7 @@ def activation(
         if grid and log_scale_delta is None and is_channels_last(x):
             site: tuple[Any, ...] = ranges, compiled.table_for_kernels(pending), row, grid, clamp
             y = compiled_kernels.quantized_sum(x, *terms, *site)
-            y = x.copy_(y) if in_place else y
-            compiled.sums.rounded = y, row, grid
-            return y
+            return x.copy_(y) if in_place else y
     if log_scale_delta is None and _host_takes(x, ranges) and is_plain_integer(fmt):
         seen = None if pending is None else pending[row]
         if (rounded := cpu.fake_quantize(x, ranges[row], seen, fmt, clamp, in_place)) is not None:
@@ -111,18 +109,41 @@ def fused_silu(
     if torch.compiler.is_compiling():
         if compiled is None:
             return None
-        seen, numbers = (
-            compiled.table_for_kernels(pending),
-            [*rows, int(fmt.number.qmin), int(fmt.number.qmax)],
-        )
-        in_row = compiled.sums.row_of(x, grids.of_activation(fmt) if fmt.is_static_int8 else None)
-        y = compiled_kernels.silu(x.clone() if in_place else x, ranges, seen, numbers, in_row)
+        sites = ranges, compiled.table_for_kernels(pending), list(rows), _ends(fmt)
+        y = compiled_silu.silu(x.clone() if in_place else x, *sites)
         return x.copy_(y) if in_place else y
     if not is_dense(x):
         return None
     return kernels("gated").silu(
         x, (ranges, pending, *rows, fmt.number.qmin, fmt.number.qmax), in_place
     )
+
+
+def rounded_silu(
+    x: Tensor,
+    ranges: Tensor,
+    pending: Tensor | None,
+    rows: list[int],
+    formats: tuple[ActivationFormat, ActivationFormat],
+    in_place: bool,
+    compiled: CompiledSites,
+) -> Tensor | None:
+    """``fused_silu`` when compiled, after the site that is first in ``rows`` and ``formats``."""
+    if not (is_channels_last(x) and suits_kernels(x) and fits_kernels(ranges, x)):
+        return None
+    for fmt in formats:
+        if fmt.learned or not (is_plain_integer(fmt) and fmt.is_static_int8):
+            return None
+    if (grid := _ends(formats[0])) != _ends(formats[1]):
+        return None
+    terms = compiled.sums.take(x)
+    seen = compiled.table_for_kernels(pending)
+    y = compiled_silu.silu_of_sum(x, *terms, ranges, seen, rows, grid)
+    return x.copy_(y) if in_place else y
+
+
+def _ends(fmt: ActivationFormat) -> list[int]:
+    return [int(fmt.number.qmin), int(fmt.number.qmax)]
 
 
 def dynamic_activation(x: Tensor, fmt: ActivationFormat) -> Tensor:

@@ -49,15 +49,15 @@ class Sums:
     def __init__(self) -> None:
         self.made: tuple[Tensor, Terms] | None = None  # by the op that is running
         self.given: tuple[Tensor, Terms] | None = None  # by the one before it
-        self.rounded: tuple[Tensor, int, list[int]] | None = None  # with its site's row and grid
 
     def next_op(self, kind: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in the place of ``function``. ``kind`` is from the op table."""
+        if not torch.compiler.is_compiling():
+            # After a graph break, Dynamo's own calls get here between its guards and its graph.
+            return function
         if self.made is not None or self.given is not None:
             self.given, self.made = self.made if kind in _READERS else None, None
-        if self.rounded is not None:
-            self.rounded = None
-        if kind == "add" and torch.compiler.is_compiling():
+        if kind == "add":
             return functools.partial(self._add, function)
         if kind in _GATED and self.given is not None:
             return functools.partial(self._forget, function)
@@ -70,14 +70,6 @@ class Sums:
             return x, None, None
         self.made = self.given = None
         return known[1] if known[0] is x else (x, None, None)
-
-    def row_of(self, x: Tensor, grid: list[int] | None) -> int | None:
-        """That of the site which has just put ``x`` on this grid, if one has."""
-        known = self.rounded
-        if known is None:
-            return None
-        self.rounded = None
-        return known[1] if known[0] is x and known[2] == grid else None
 
     def with_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         bias = bias.to(x.dtype)

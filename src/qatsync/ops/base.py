@@ -65,6 +65,8 @@ class Runner(Protocol):
 
     def fused_silu(self, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None: ...
 
+    def rounded_silu(self, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None: ...
+
 
 @dataclass(frozen=True)
 class Op:

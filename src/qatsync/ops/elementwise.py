@@ -92,6 +92,15 @@ class SiLU(Gated):
     def fused(self, runner: Runner, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:
         return runner.fused_silu(plan, x, in_place)
 
+    def run(
+        self, runner: Runner, plan: OpPlan, func: Function, args: list[Any], rest: Keywords
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            y = runner.rounded_silu(plan, args[0], self.writes_to_input(args))
+            if y is not None:
+                return y
+        return super().run(runner, plan, func, args, rest)
+
 
 @dataclass(frozen=True)
 class Hardswish(Gated):

@@ -169,6 +169,10 @@ class Frame(ModuleCall):
         quantizer = self.state.quantizer
         return None if quantizer is None else quantizer.fused_silu(self, plan, x, in_place)
 
+    def rounded_silu(self, plan: OpPlan, x: Tensor, in_place: bool) -> Tensor | None:
+        quantizer = self.state.quantizer
+        return None if quantizer is None else quantizer.rounded_silu(self, plan, x, in_place)
+
     def _noted(self, op: Op, plan: OpPlan | None, args: list[Any], output: Any) -> Any:
         """Track which tensors are quantized, and warn if a layer's input no longer is."""
         if self.input_check is None or self.module.training or torch.compiler.is_dynamo_compiling():

@@ -140,6 +140,21 @@ class Quantizer:
             x, ranges, pending, rows, gate.format, in_place, context.compiled
         )
 
+    def rounded_silu(
+        self, context: Context, plan: OpPlan, x: Tensor, in_place: bool
+    ) -> Tensor | None:
+        """In a compiled graph: ``fused_silu`` together with the site of its input."""
+        inputs = [site for site in (plan.incoming, *plan.inputs) if site is not None]
+        output, compiled = plan.output, context.compiled
+        if type(self) is not Quantizer or compiled is None or output is None:
+            return None
+        if len(inputs) != 1 or not plan.inner:
+            return None
+        first, gate = inputs[0], plan.inner[0]
+        rows, formats = [first.row, gate.row, output.row], (first.format, gate.format)
+        ranges, pending = context.root.qatsync_ranges, context.pending()
+        return dispatch.rounded_silu(x, ranges, pending, rows, formats, in_place, compiled)
+
     def note_float_input(self, context: Context, plan: OpPlan, maker: str) -> None:
         """Called when the op ``maker`` has come between a layer and its input's quantizer."""
         context.warn_once(f"{plan.name} input", about_float_input(plan, maker))

@@ -23,7 +23,7 @@ Site = tuple[Tensor, Tensor | None, int, tuple[Any, ...]]
 
 
 @triton.jit
-def _tile(index: tl.tensor, size: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+def tile_at(index: tl.tensor, size: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
     """Offsets into the bit mask and into the tensor, and which of them exist."""
     byte = index.to(tl.int64) * BYTES + tl.arange(0, BYTES)
     element = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
@@ -31,7 +31,7 @@ def _tile(index: tl.tensor, size: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load(
+def load_sum(
     x_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     other_ptr: tl.tensor,
@@ -50,7 +50,20 @@ def _load(
 
 
 @triton.jit
-def _quantize_tile(
+def store_bits(bits_ptr: tl.tensor, passes: tl.tensor, tile: tl.tensor) -> None:
+    byte, byte_exists, _, _ = tile
+    packed = tl.sum(tl.where(passes, 1 << tl.arange(0, 8)[None, :], 0), axis=1)
+    tl.store(bits_ptr + byte, packed.to(tl.uint8), byte_exists)
+
+
+@triton.jit
+def load_bits(bits_ptr: tl.tensor, byte: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    packed = tl.load(bits_ptr + byte, exists, other=0).to(tl.int32)
+    return ((packed[:, None] >> tl.arange(0, 8)[None, :]) & 1) != 0
+
+
+@triton.jit
+def quantize_tile(
     given: tl.tensor,
     tile: tl.tensor,
     grid: tl.tensor,
@@ -64,7 +77,7 @@ def _quantize_tile(
     CEILING: tl.constexpr,
     ORDINARY: tl.constexpr,
 ) -> None:
-    byte, byte_exists, element, exists = tile
+    _, _, element, exists = tile
     x = given
     if FLOOR is not None:
         x = tl.maximum(x, FLOOR, propagate_nan=tl.PropagateNan.ALL)
@@ -80,8 +93,7 @@ def _quantize_tile(
             passes &= ~(given <= FLOOR)
         if CEILING is not None:
             passes &= ~(given >= CEILING)
-        packed = tl.sum(tl.where(passes, 1 << tl.arange(0, 8)[None, :], 0), axis=1)
-        tl.store(bits_ptr + byte, packed.to(tl.uint8), byte_exists)
+        store_bits(bits_ptr, passes, tile)
     if pending_ptr is not None:
         rounding.observe(x, pending_ptr + 2 * row, ORDINARY)
 
@@ -105,19 +117,19 @@ def _forward(
     CEILING: tl.constexpr,
     BYTES: tl.constexpr,
 ) -> None:
-    tile = _tile(tl.program_id(0), size, BYTES)
-    x = _load(x_ptr, bias_ptr, other_ptr, channels, tile)
+    tile = tile_at(tl.program_id(0), size, BYTES)
+    x = load_sum(x_ptr, bias_ptr, other_ptr, channels, tile)
     grid = rounding.grid_over(ranges_ptr + 2 * row, QMIN, QMAX)
     if rounding.is_ordinary(x, grid):
-        _quantize_tile(
+        quantize_tile(
             x, tile, grid, y_ptr, bits_ptr, slope_ptr, pending_ptr, row, QMAX, FLOOR, CEILING, True
         )
     else:
         # Care for NaN and the like takes twice the instructions. In parts, it takes no registers.
         for part in range(4):
-            small = _tile(4 * tl.program_id(0) + part, size, BYTES // 4)
-            z = _load(x_ptr, bias_ptr, other_ptr, channels, small)
-            _quantize_tile(
+            small = tile_at(4 * tl.program_id(0) + part, size, BYTES // 4)
+            z = load_sum(x_ptr, bias_ptr, other_ptr, channels, small)
+            quantize_tile(
                 z,
                 small,
                 grid,
@@ -143,9 +155,8 @@ def _backward(
     size: tl.tensor,
     BYTES: tl.constexpr,
 ) -> None:
-    byte, byte_exists, element, exists = _tile(tl.program_id(0), size, BYTES)
-    packed = tl.load(bits_ptr + byte, byte_exists, other=0).to(tl.int32)
-    passes = ((packed[:, None] >> tl.arange(0, 8)[None, :]) & 1) != 0
+    byte, byte_exists, element, exists = tile_at(tl.program_id(0), size, BYTES)
+    passes = load_bits(bits_ptr, byte, byte_exists)
     grad = tl.load(grad_ptr + element, exists, other=0.0)
     tl.store(out_ptr + element, tl.where(passes, grad, 0.0), exists)
     if slope_ptr is not None:
@@ -153,7 +164,7 @@ def _backward(
         tl.store(sums_ptr + tl.program_id(0), tl.sum(slope * grad.to(tl.float32)))
 
 
-def _programs(size: int) -> int:
+def programs_for(size: int) -> int:
     return -(-size // PER_PROGRAM)
 
 
@@ -176,7 +187,7 @@ def run(
     ranges, pending, row, fixed = site
     size, channels = x.numel(), 8 if bias is None else bias.shape[-1]
     args = x, y, bits, slope, ranges, pending, bias, other, row, size, channels
-    return launch(_forward, _programs(size), args, fixed, _FORWARD_WARPS)
+    return launch(_forward, programs_for(size), args, fixed, _FORWARD_WARPS)
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -207,7 +218,7 @@ class _FakeQuantize(torch.autograd.Function):
 
 
 def _sums_for(x: Tensor) -> Tensor:
-    return x.new_empty(_programs(x.numel()), dtype=torch.float32)
+    return x.new_empty(programs_for(x.numel()), dtype=torch.float32)
 
 
 def _masked(
@@ -227,7 +238,7 @@ def run_backward(
     grad: Tensor, out: Tensor, bits: Tensor, slope: Tensor | None, sums: Tensor | None
 ) -> Any:
     args = grad, out, bits, slope, sums, grad.numel()
-    return launch(_backward, _programs(grad.numel()), args, (_BYTES,), _BACKWARD_WARPS)
+    return launch(_backward, programs_for(grad.numel()), args, (_BYTES,), _BACKWARD_WARPS)
 
 
 def masked(grad: Tensor, bits: Tensor, strides: tuple[int, ...]) -> Tensor:

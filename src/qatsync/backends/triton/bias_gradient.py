@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qatsync.backends.triton.activation import load_bits
+from qatsync.backends.triton.gated_codes import times_slopes
 from qatsync.backends.triton.launch import launch
 from qatsync.backends.triton.layout import channel_tiles
 
@@ -16,6 +18,8 @@ def _backward(
     bits_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sums_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
     pixels: int,
     PARTS: tl.constexpr,
     EIGHTS: tl.constexpr,
@@ -35,8 +39,12 @@ def _backward(
         element = byte[:, None] * 8 + place
         grad = tl.load(grad_ptr + element, exists[:, None], other=0.0)
         byte = tl.max_contiguous(byte, 1)  # or a thread loads two, and trades them through memory
-        packed = tl.load(bits_ptr + byte, exists, other=0).to(tl.int32)
-        grad = tl.where(((packed[:, None] >> place) & 1) != 0, grad, 0.0)
+        passes = load_bits(bits_ptr, byte, exists)
+        if codes_ptr is not None:
+            codes = tl.load(codes_ptr + element, exists[:, None], other=0)
+            grad = times_slopes(grad, codes, passes, slopes_ptr)
+        else:
+            grad = tl.where(passes, grad, 0.0)
         tl.store(out_ptr + element, grad, exists[:, None])
         total += grad.to(tl.float32)
     channel = first * 8 + tl.arange(0, ACROSS * 8)
@@ -44,9 +52,18 @@ def _backward(
     tl.store(sums_ptr + part * EIGHTS * 8 + channel, sums, channel < EIGHTS * 8)
 
 
-def backward(grad: Tensor, bits: Tensor, out: Tensor, sums: Tensor) -> None:
-    """Fill ``out``, and a row of ``sums`` for each part of the pixels."""
+def backward(
+    grad: Tensor,
+    bits: Tensor,
+    out: Tensor,
+    sums: Tensor,
+    silu: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> None:
+    """Fill ``out``, and a row of ``sums`` for each part of the pixels.
+
+    ``silu`` has the codes and the slopes of a SiLU that came after this site.
+    """
     channels = grad.shape[1]
     parts, blocks, across = channel_tiles(channels)
-    args = grad, bits, out, sums, grad.numel() // channels
+    args = grad, bits, out, sums, *silu, grad.numel() // channels
     launch(_backward, parts * blocks, args, (parts, channels // 8, _TILE // across, across), 8)

@@ -12,21 +12,38 @@ from qatsync._torch_private import base_of
 from qatsync.backends.triton import activation
 from qatsync.backends.triton.launch import launch
 from qatsync.backends.triton.layout import in_order
-from qatsync.backends.triton.rounding import (
-    as_int8,
-    as_stored,
-    fake_quantize,
-    grid_over,
-    observe,
-    steps_of,
-)
+from qatsync.backends.triton.rounding import as_stored, fake_quantize, grid_over, observe
 
 _BLOCK = 2048
 # The ranges, the pending observations, the gate's and the product's rows, and the grid's ends.
 Sites = tuple[Tensor, Tensor | None, int, int, int, int]
 
 
-@triton.jit(do_not_specialize=["gate_row", "out_row", "in_row"])
+@triton.jit
+def stages(
+    x: tl.tensor, gate_grid: tl.tensor, out_grid: tl.tensor, like_ptr: tl.tensor, QMAX: tl.constexpr
+) -> tl.tensor:
+    """What the gate's site sees, what the product's sees, and the result."""
+    sigmoid = as_stored(tl.sigmoid(x), like_ptr)
+    gate, _ = fake_quantize(sigmoid, gate_grid, QMAX, False)
+    product = as_stored(x * as_stored(gate, like_ptr), like_ptr)
+    y, _ = fake_quantize(product, out_grid, QMAX, False)
+    return sigmoid, product, y
+
+
+@triton.jit
+def slope_at(
+    x: tl.tensor, gate_grid: tl.tensor, out_grid: tl.tensor, like_ptr: tl.tensor, QMAX: tl.constexpr
+) -> tl.tensor:
+    """The product's derivative, and where its site passes the gradient."""
+    sigmoid = as_stored(tl.sigmoid(x), like_ptr)
+    gate, gate_passes = fake_quantize(sigmoid, gate_grid, QMAX, False)
+    gate = as_stored(gate, like_ptr)
+    _, passes = fake_quantize(as_stored(x * gate, like_ptr), out_grid, QMAX, False)
+    return gate + tl.where(gate_passes, x * sigmoid * (1 - sigmoid), 0.0), passes
+
+
+@triton.jit(do_not_specialize=["gate_row", "out_row"])
 def _forward(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
@@ -36,7 +53,6 @@ def _forward(
     pending_ptr: tl.tensor,
     gate_row: int,
     out_row: int,
-    in_row: int,
     size: tl.tensor,
     QMIN: tl.constexpr,
     QMAX: tl.constexpr,
@@ -44,23 +60,17 @@ def _forward(
 ) -> None:
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + element, element < size, other=float("nan")).to(tl.float32)
-    sigmoid = as_stored(tl.sigmoid(x), x_ptr)
-    gate, _ = fake_quantize(sigmoid, grid_over(ranges_ptr + 2 * gate_row, QMIN, QMAX), QMAX, False)
-    product = as_stored(x * as_stored(gate, x_ptr), x_ptr)
-    y, _ = fake_quantize(product, grid_over(ranges_ptr + 2 * out_row, QMIN, QMAX), QMAX, False)
+    gate_grid = grid_over(ranges_ptr + 2 * gate_row, QMIN, QMAX)
+    out_grid = grid_over(ranges_ptr + 2 * out_row, QMIN, QMAX)
+    sigmoid, product, y = stages(x, gate_grid, out_grid, x_ptr, QMAX)
     tl.store(y_ptr + element, y, element < size)
     if copy_ptr is not None:
-        copy = x
-        if copy_ptr.dtype.element_ty == tl.uint8:
-            grid = grid_over(ranges_ptr + 2 * in_row, QMIN, QMAX)
-            copy = as_int8(steps_of(x, grid, QMAX, False)[0] - grid[1]).to(tl.uint8, bitcast=True)
-        tl.store(copy_ptr + element, copy, element < size)
+        tl.store(copy_ptr + element, x, element < size)
     if spans_ptr is not None:
         # A commit may come before the backward.
-        ends = tl.arange(0, 8)
-        rows = tl.where(ends < 2, gate_row, tl.where(ends < 4, out_row, in_row))
-        spans = tl.load(ranges_ptr + 2 * rows + ends % 2)
-        tl.store(spans_ptr + ends, spans, ends + 6 * tl.program_id(0) < 6)
+        ends = tl.arange(0, 4)
+        spans = tl.load(ranges_ptr + 2 * tl.where(ends < 2, gate_row, out_row) + ends % 2)
+        tl.store(spans_ptr + ends, spans, ends + 4 * tl.program_id(0) < 4)
     if pending_ptr is not None:
         observe(sigmoid, pending_ptr + 2 * gate_row, False)
         observe(product, pending_ptr + 2 * out_row, False)
@@ -79,27 +89,17 @@ def _backward(
 ) -> None:
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + element, element < size, other=0).to(tl.float32)
-    if x_ptr.dtype.element_ty == tl.uint8:
-        grid = grid_over(spans_ptr + 4, QMIN, QMAX)
-        x = as_stored((x + grid[1]) * grid[0], out_ptr)
     grad = tl.load(grad_ptr + element, element < size, other=0.0).to(tl.float32)
-    sigmoid = as_stored(tl.sigmoid(x), out_ptr)
-    gate, gate_passes = fake_quantize(sigmoid, grid_over(spans_ptr, QMIN, QMAX), QMAX, False)
-    gate = as_stored(gate, out_ptr)
-    _, passes = fake_quantize(
-        as_stored(x * gate, out_ptr), grid_over(spans_ptr + 2, QMIN, QMAX), QMAX, False
-    )
-    slope = gate + tl.where(gate_passes, x * sigmoid * (1 - sigmoid), 0.0)
+    gate_grid, out_grid = grid_over(spans_ptr, QMIN, QMAX), grid_over(spans_ptr + 2, QMIN, QMAX)
+    slope, passes = slope_at(x, gate_grid, out_grid, out_ptr, QMAX)
     tl.store(out_ptr + element, tl.where(passes, grad * slope, 0.0), element < size)
 
 
-def forward(
-    x: Tensor, y: Tensor, copy: Tensor | None, spans: Tensor | None, sites: Sites, in_row: int = 0
-) -> None:
-    """A ``copy`` in uint8 gets the codes of ``x``, which the site in ``in_row`` has quantized."""
+def forward(x: Tensor, y: Tensor, copy: Tensor | None, spans: Tensor | None, sites: Sites) -> None:
     size = x.numel()
-    args = x, y, copy, spans, *sites[:4], in_row, size
-    launch(_forward, -(-size // _BLOCK), args, (*sites[4:], _BLOCK))
+    launch(
+        _forward, -(-size // _BLOCK), (x, y, copy, spans, *sites[:4], size), (*sites[4:], _BLOCK)
+    )
 
 
 def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: Sequence[int]) -> Tensor:
@@ -111,7 +111,7 @@ def backward(grad: Tensor, x: Tensor, spans: Tensor, grid: Sequence[int]) -> Ten
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sites: Sites, in_place: bool) -> Any:
-        new, spans = torch.empty_like(x), sites[0].new_empty(6)
+        new, spans = torch.empty_like(x), sites[0].new_empty(4)
         y, kept = (x, new) if in_place else (new, x)
         forward(x, y, new if in_place else None, spans, sites)
         if in_place:

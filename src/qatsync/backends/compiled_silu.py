@@ -1,0 +1,121 @@
+"""The SiLU kernels as ops of a compiled graph. ``seen`` is as in ``compiled_kernels.py``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatsync.backends import sums
+from qatsync.backends.compiled_kernels import as_pixels, bits_for, parts_for
+from qatsync.backends.opaque import kernel_op, kernels, one_node
+from qatsync.backends.triton.layout import dense
+
+
+def _gated(x: Tensor, ranges: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), ranges.new_empty(4)
+
+
+@kernel_op(_gated, writes=("seen",))
+def _gate(
+    x: Tensor, ranges: Tensor, seen: Tensor | None, rows: list[int], grid: list[int]
+) -> tuple[Tensor, Tensor]:
+    x = dense(x)
+    y, spans = results = _gated(x, ranges)
+    kernels("gated").forward(x, y, None, spans, (ranges, seen, *rows, *grid))
+    return results
+
+
+@kernel_op(lambda grad, x, *_: torch.empty_like(x, dtype=grad.dtype))
+def _gate_backward(grad: Tensor, x: Tensor, spans: Tensor, grid: list[int]) -> Tensor:
+    return kernels("gated").backward(grad, dense(x), spans, grid)
+
+
+@one_node
+def silu(
+    x: Tensor, ranges: Tensor, seen: Tensor | None, rows: list[int], grid: list[int]
+) -> Tensor:
+    """``rows`` are those of the gate and of the product, and ``grid`` has the ends of theirs."""
+    return _SiLU.apply(x, (ranges, seen, rows, grid))
+
+
+class _SiLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sites: tuple[Any, ...]) -> Tensor:
+        y, spans = _gate(x, *sites)
+        ctx.save_for_backward(x, spans)
+        ctx.grid = sites[-1]
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, spans = ctx.saved_tensors
+        return _gate_backward(grad, x, spans, ctx.grid), None
+
+
+def _coded(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    codes, slopes = torch.empty_like(x, dtype=torch.uint8), x.new_empty(512, dtype=torch.float32)
+    return torch.empty_like(x), codes, bits_for(x), slopes
+
+
+@kernel_op(_coded, writes=("seen",))
+def _gate_codes(
+    x: Tensor,
+    bias: Tensor | None,
+    other: Tensor | None,
+    ranges: Tensor,
+    seen: Tensor | None,
+    rows: list[int],
+    grid: list[int],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    results = _coded(x)
+    kernels("gated_codes").forward((x, bias, other), results, ranges, seen, rows, grid)
+    return results
+
+
+def _sloped(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(grad), parts_for(grad) if rest[-1] else grad.new_empty(0)
+
+
+@kernel_op(_sloped)
+def _gate_codes_backward(
+    grad: Tensor, codes: Tensor, bits: Tensor, slopes: Tensor, has_bias: bool
+) -> tuple[Tensor, Tensor]:
+    out, parts = results = _sloped(grad, has_bias)
+    if has_bias:
+        kernels("bias_gradient").backward(grad, bits, out, parts, silu=(codes, slopes))
+    else:
+        kernels("gated_codes").backward(grad, out, codes, bits, slopes)
+    return results
+
+
+@one_node
+def silu_of_sum(
+    total: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    other: Tensor | None,
+    ranges: Tensor,
+    seen: Tensor | None,
+    rows: list[int],
+    grid: list[int],
+) -> Tensor:
+    """``silu`` of ``quantized_sum``, whose site has 8 bits and is the first of ``rows``."""
+    if not sums.is_unchanged(total):
+        x, bias, other = total, None, None
+    return _SiLUOfSum.apply(x, bias, other, (ranges, seen, rows, grid))
+
+
+class _SiLUOfSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, other: Tensor | None, sites: tuple[Any, ...]
+    ) -> Tensor:
+        y, *kept = _gate_codes(x, bias if bias is None else bias.contiguous(), other, *sites)
+        ctx.save_for_backward(*kept)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (codes, bits, slopes), (_, has_bias, has_other, _) = ctx.saved_tensors, ctx.needs_input_grad
+        grad, parts = _gate_codes_backward(as_pixels(grad), codes, bits, slopes, has_bias)
+        return grad, parts.sum(0) if has_bias else None, grad if has_other else None, None

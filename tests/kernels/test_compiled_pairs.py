@@ -1,0 +1,206 @@
+"""Kernels of a compiled graph that stand for several sites."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import qatsync
+from qatsync.backends import compiled_kernels, compiled_silu, dispatch, sums
+from qatsync.backends.opaque import kernels
+from qatsync.backends.triton.layout import channel_tiles
+from qatsync.formats.integer import Integer
+from qatsync.formats.scaled import ActivationFormat
+from tests.kernels.test_compiled import assert_like_eager
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
+slow = pytest.mark.slow
+GRIDS = [[0, 255], [-127, 127]]
+
+
+@pytest.fixture(autouse=True)
+def _exact_and_quick(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.compiler.reset()
+    if not torch.cuda.is_available():  # the interpreter takes long for each program
+        for module in compiled_kernels, kernels("bias_gradient"):
+            monkeypatch.setattr(module, "channel_tiles", lambda n: (2, *channel_tiles(n)[1:]))
+
+
+def images(count, device, dtype):
+    """They fill some programs, and a part of the last. The first has values without a code."""
+    size = 57 if device == "cuda" else 7
+    made = (3 * torch.randn(count, 3, size, size, 24)).to(device, dtype)
+    made[0, 0, 0, 0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+    return made.movedim(-1, 2).unbind()
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_same_gradients(found, expected):
+    """The third is a bias's, whose sum has another order."""
+    assert_same(found[:2], expected[:2])
+    torch.testing.assert_close(found[2:], expected[2:], rtol=1e-2, atol=1e-2, equal_nan=True)
+
+
+def silus(x, other, bias, ranges, grid):
+    """The output, extremes and gradients from the one kernel, and from the two of eager mode."""
+    leaves = [each.requires_grad_() for each in (x, other, bias)]
+    total, fmt = x + bias.view(-1, 1, 1) + other, ActivationFormat(Integer(*grid))
+    seen, pending = torch.full((2, 3, 2), -math.inf, device=x.device)
+    sums._stamp(total)
+    y = compiled_silu.silu_of_sum(total, x, bias, other, ranges, seen, [0, 1, 2], grid)
+    rounded = dispatch.activation(total, ranges, pending, 0, fmt)
+    expected = dispatch.fused_silu(rounded, ranges, pending, (1, 2), fmt, False, None)
+    grad = torch.randn_like(x)
+    grad[1, 7] = math.nan
+    pairs = (y, seen), (expected, pending)
+    return [(*pair, torch.autograd.grad(pair[0], leaves, grad)) for pair in pairs]
+
+
+@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize("finite", [False, True])
+@pytest.mark.runs("gated_codes._forward", "bias_gradient._backward", "gated._backward")
+def test_a_silus_values_and_gradients(device, dtype, grid, finite):
+    x, other = images(3, device, dtype)[int(finite) :][:2]
+    ranges = torch.tensor([[-7.0, 9.0], [0.0, 0.9], [-0.2, 6.0]], device=device)
+    if finite:  # whole programs, so that all extremes come from the tables
+        x, other = (z[:2, :, :1, :1].repeat(1, 1, 8, 8) for z in (x, other))
+        x, other = (z.contiguous(memory_format=torch.channels_last) / 2 for z in (x, other))
+    found, expected = silus(x, other, torch.randn(24).to(x), ranges, grid)
+    assert_same(found[:2], expected[:2])
+    assert_same_gradients(found[2], expected[2])
+
+
+@pytest.mark.runs("gated_codes._forward")
+def test_a_silu_whose_input_has_no_range_yet(device):
+    x, other = images(2, device, torch.float32)
+    found, expected = silus(x, other, torch.randn(24).to(x), x.new_zeros(3, 2), GRIDS[0])
+    assert_same(found[:2], expected[:2])
+    torch.testing.assert_close(found[2][0], expected[2][0], rtol=0.02, atol=0.07, equal_nan=True)
+
+
+class Net(nn.Module):
+    """``events`` are called in training, with the tensor at the place that they are named for."""
+
+    def __init__(self, **events):
+        super().__init__()
+        self.events = events
+        self.stem, self.head = nn.Conv2d(3, 8, 1), nn.Conv2d(8, 3, 1)
+        self.convs = nn.ModuleList(nn.Conv2d(8, 8, 1, bias=False) for _ in range(2))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(8) for _ in range(2))
+        for norm in self.norms:
+            nn.init.normal_(norm.bias)
+
+    def at(self, place, x):
+        return self.events[place](x) if self.training and place in self.events else None
+
+    def block(self, x, index):
+        y = self.norms[index](self.convs[index](x))
+        self.at("term", y)
+        if "apart" in self.events:
+            return F.relu(x + y), y
+        y += x
+        self.at("sum", y)
+        y = F.relu(y, inplace=True)
+        self.at("result", y)
+        return y, None
+
+    def forward(self, x):
+        x, term = self.block(F.silu(self.stem(x), inplace=True), 0)
+        if "checkpoint" in self.events:
+            y = checkpoint(self.block, x, 1, use_reentrant=False)[0]
+        else:
+            y = self.block(x, 1)[0]
+        y = self.head(y)
+        return y if term is None or not self.training else torch.cat([y, term], 1)
+
+
+def prepared(device, frozen=True, ranges=False, **events):
+    x = torch.randn(3, 3, 5, 7, device=device).contiguous(memory_format=torch.channels_last)
+    model = Net(**events).to(device, memory_format=torch.channels_last)
+    qatsync.prepare(model, 0.7 * x)
+    qatsync.freeze(model, ranges=ranges, batch_norm=frozen)
+    return model, x
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.abs() * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+EVENTS = {
+    "an unseen write": lambda y: torch.neg_(y),
+    "a write through a view": lambda y: y[:, :2].mul_(2),
+    "a user's function": lambda y: Doubled.apply(y),
+}
+
+
+@pytest.mark.parametrize("place", ["term", pytest.param("sum", marks=slow), "result"])
+@pytest.mark.parametrize(
+    "event", [name if "unseen" in name else pytest.param(name, marks=slow) for name in EVENTS]
+)
+@pytest.mark.runs("gated_codes._forward")
+def test_something_comes_between_two_sites(device, place, event):
+    assert_like_eager(*prepared(device, **{place: EVENTS[event]}), backend="aot_eager")
+
+
+@slow
+@pytest.mark.parametrize("place", ["term", "sum", "result"])
+@pytest.mark.parametrize("event", [id, EVENTS["an unseen write"]], ids=["idle", "writing"])
+@pytest.mark.runs("gated_codes._forward")
+def test_a_graph_break_between_two_sites(device, place, event):
+    model, x = prepared(device, **{place: torch.compiler.disable(lambda y: event(y))})
+    assert_like_eager(model, x, backend="aot_eager", fullgraph=False)
+
+
+CASES = {
+    "a term is returned": {"apart": True},
+    "live batch norm": {"frozen": False},
+    "checkpointed": {"checkpoint": True},
+}
+
+
+@pytest.mark.parametrize(
+    "case", [name if "term" in name else pytest.param(name, marks=slow) for name in CASES]
+)
+@pytest.mark.runs("gated_codes._forward")
+def test_other_forwards(device, case):
+    assert_like_eager(*prepared(device, **CASES[case]), backend="aot_eager")
+
+
+@slow
+@pytest.mark.runs("gated_codes._forward")
+def test_sizes_that_vary(device):
+    assert_like_eager(*prepared(device), backend="aot_eager", dynamic=True)
+
+
+@slow
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.runs("gated_codes._forward")
+def test_frozen_ranges_and_evaluation_observe_nothing(device, training):
+    model, x = prepared(device, ranges=training)
+    twin = copy.deepcopy(model.train(training))
+    with torch.set_grad_enabled(training):
+        y = torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+        torch.testing.assert_close(y, twin(x), rtol=0, atol=0.02)
+    assert_same(model._qatsync_pending, twin._qatsync_pending)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", ["plain", "dynamic", "an unseen write", *CASES])
+@pytest.mark.runs("gated_codes._forward")
+def test_inductor(device, case):
+    events = {"term": EVENTS[case]} if case in EVENTS else CASES.get(case, {})
+    assert_like_eager(*prepared(device, **events), dynamic=case == "dynamic")
