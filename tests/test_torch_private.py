@@ -35,6 +35,13 @@ def test_tensor_versions():
     assert private.tensor_versions([x, frozen]) == [before[0] + 1, before[1]]
 
 
+def test_gradient_hooks():
+    x = 2 * torch.zeros(1, requires_grad=True)
+    assert not private.has_gradient_hooks(x)
+    x.register_hook(print)
+    assert private.has_gradient_hooks(x)
+
+
 def test_base_of():
     x = torch.zeros(2, 2)
     assert private.base_of(x[0][1:]) is private.base_of(x) is x

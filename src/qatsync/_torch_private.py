@@ -69,6 +69,10 @@ def checkpoint_recomputer(frame: FrameType) -> tuple[Any, str] | None:
     return None
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether anything but the caller sees what goes into or comes out of ``module``."""
     hooks = torch.nn.modules.module

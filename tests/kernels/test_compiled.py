@@ -95,8 +95,8 @@ def test_biases_and_residuals_are_added_by_the_quantizer(device, target):
 def test_a_sums_values_and_gradients(device, dtype, monkeypatch, by_reference, channels):
     size = 57 if device == "cuda" else 3
     if device == "cpu":  # the interpreter takes long for each program
-        for module in compiled_kernels, kernels("bias_gradient"):
-            monkeypatch.setattr(module, "channel_tiles", lambda n: (2, *channel_tiles(n)[1:]))
+        module = kernels("bias_gradient")
+        monkeypatch.setattr(module, "channel_tiles", lambda n: (2, *channel_tiles(n)[1:]))
     x, other, grad = torch.randn(3, 5, size, size, channels).to(device, dtype).movedim(-1, 2)
     leaves = [each.requires_grad_() for each in (x, torch.randn(channels).to(x), other)]
     ranges, seen = torch.tensor([[[0.0, 2.0]], [[-9.0, -9.0]]], device=device)

@@ -1,11 +1,13 @@
-"""Kernels of a compiled graph that stand for several sites."""
+"""Kernels of a compiled graph that stand for several sites: a residual's, and a SiLU's."""
 
 import copy
 import math
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -27,8 +29,8 @@ def _exact_and_quick(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.compiler.reset()
     if not torch.cuda.is_available():  # the interpreter takes long for each program
-        for module in compiled_kernels, kernels("bias_gradient"):
-            monkeypatch.setattr(module, "channel_tiles", lambda n: (2, *channel_tiles(n)[1:]))
+        module = kernels("bias_gradient")
+        monkeypatch.setattr(module, "channel_tiles", lambda n: (2, *channel_tiles(n)[1:]))
 
 
 def images(count, device, dtype):
@@ -47,6 +49,39 @@ def assert_same_gradients(found, expected):
     """The third is a bias's, whose sum has another order."""
     assert_same(found[:2], expected[:2])
     torch.testing.assert_close(found[2:], expected[2:], rtol=1e-2, atol=1e-2, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("grid", "inner_span", "has_bias", "readers"),
+    [
+        (GRIDS[0], [-4.0, 5.0], True, 2),
+        (GRIDS[1], [-4.0, 5.0], True, 1),
+        (GRIDS[0], [0.0, 0.0], False, 2),
+    ],
+)
+@pytest.mark.runs("residual._forward")
+def test_a_residuals_values_and_gradients(
+    device, dtype, by_reference, grid, inner_span, has_bias, readers
+):
+    x, other, *grads = images(2 + readers, device, dtype)
+    grads[0][0, 5], other[-1, -1, -1, -1] = math.inf, math.inf
+    bias = torch.randn(24).to(x) if has_bias else None
+    leaves = [each.requires_grad_() for each in (x, other, bias) if each is not None]
+    ranges = torch.tensor([inner_span, [0.0, 4.0]], device=device)
+    before, pending, spoiled = (torch.full_like(ranges, v) for v in (-math.inf, -math.inf, 99))
+    fmt, biased = ActivationFormat(Integer(*grid)), x + bias.view(-1, 1, 1) if has_bias else x
+    term = by_reference(dispatch.activation, biased, ranges, pending, 0, fmt)
+    total = term + other
+    expected = by_reference(dispatch.activation, total, ranges, pending, 1, fmt, (0.0, 6.0))
+    sums._stamp(total)
+    vars(term)[sums._ORIGINAL] = term
+    site, inner = (ranges, spoiled, 1, grid, [0.0, 6.0]), (x, bias, 0, before)
+    y, twin, seen = compiled_kernels.quantized_residual(total, term, None, other, *site, *inner)
+    assert_same([y, twin, seen], [expected, expected, pending])
+    assert_same_gradients(
+        torch.autograd.grad([y, twin][:readers], leaves, grads, retain_graph=True),
+        torch.autograd.grad([expected] * readers, leaves, grads),
+    )
 
 
 def silus(x, other, bias, ranges, grid):
@@ -118,6 +153,8 @@ class Net(nn.Module):
             y = checkpoint(self.block, x, 1, use_reentrant=False)[0]
         else:
             y = self.block(x, 1)[0]
+        self.at("term, later", term)
+        self.at("result, later", x)
         y = self.head(y)
         return y if term is None or not self.training else torch.cat([y, term], 1)
 
@@ -128,6 +165,24 @@ def prepared(device, frozen=True, ranges=False, **events):
     qatsync.prepare(model, 0.7 * x)
     qatsync.freeze(model, ranges=ranges, batch_norm=frozen)
     return model, x
+
+
+@pytest.mark.runs("residual._forward", "gated_codes._forward")
+def test_each_convolution_is_followed_by_one_kernel_each_way(device):
+    calls = []
+
+    def keep(graph, _):
+        graph.graph.eliminate_dead_code()
+        calls.extend((f"{node.target}{node.args[:1]}", node) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    assert_like_eager(*prepared(device), backend=aot_autograd(fw_compiler=keep))
+    sites = [node.kwargs for name, node in calls if "qatsync.quantize_pixels" in name]
+    assert [site["inner_row"] is not None for site in sites if site["other"] is not None] == [1, 1]
+    assert sum("qatsync.gate" in name for name, _ in calls if "getitem" not in name) == 2
+    assert not any("qatsync.mask_and_sum" in name for name, _ in calls)
+    masks = [node.kwargs for name, node in calls if "qatsync.mask_twice_and_sum" in name]
+    assert [mask["twin"] is not None for mask in masks] == [False, True]
 
 
 class Doubled(torch.autograd.Function):
@@ -165,6 +220,14 @@ def test_a_graph_break_between_two_sites(device, place, event):
     assert_like_eager(model, x, backend="aot_eager", fullgraph=False)
 
 
+@pytest.mark.parametrize("place", ["term, later", "result, later"])
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="such a hook ends the graph")
+@pytest.mark.runs("residual._forward")
+def test_a_hook_on_a_tensor_that_has_been_read_gets_the_whole_gradient(device, place):
+    model, x = prepared(device, apart=True, **{place: lambda y: y.register_hook(lambda g: 3 * g)})
+    assert_like_eager(model, x, backend="aot_eager")
+
+
 CASES = {
     "a term is returned": {"apart": True},
     "live batch norm": {"frozen": False},
@@ -175,20 +238,20 @@ CASES = {
 @pytest.mark.parametrize(
     "case", [name if "term" in name else pytest.param(name, marks=slow) for name in CASES]
 )
-@pytest.mark.runs("gated_codes._forward")
+@pytest.mark.runs("residual._forward", "gated_codes._forward")
 def test_other_forwards(device, case):
     assert_like_eager(*prepared(device, **CASES[case]), backend="aot_eager")
 
 
 @slow
-@pytest.mark.runs("gated_codes._forward")
+@pytest.mark.runs("residual._forward", "gated_codes._forward")
 def test_sizes_that_vary(device):
     assert_like_eager(*prepared(device), backend="aot_eager", dynamic=True)
 
 
 @slow
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.runs("gated_codes._forward")
+@pytest.mark.runs("residual._forward", "gated_codes._forward")
 def test_frozen_ranges_and_evaluation_observe_nothing(device, training):
     model, x = prepared(device, ranges=training)
     twin = copy.deepcopy(model.train(training))
@@ -201,6 +264,8 @@ def test_frozen_ranges_and_evaluation_observe_nothing(device, training):
 @pytest.mark.cuda
 @pytest.mark.parametrize("case", ["plain", "dynamic", "an unseen write", *CASES])
 @pytest.mark.runs("gated_codes._forward")
-def test_inductor(device, case):
+def test_inductor(device, paths, case):
     events = {"term": EVENTS[case]} if case in EVENTS else CASES.get(case, {})
     assert_like_eager(*prepared(device, **events), dynamic=case == "dynamic")
+    if case == "plain":  # the compiled forward ran first, whose other sites are at its two ends
+        assert paths[: paths.index("folding._backward")].count("activation._forward") == 2

@@ -7,14 +7,15 @@ Scales come from one table too, which keeps the graph small.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qatsync._torch_private import run_while_tracing
-from qatsync.backends import kernel_ops
-from qatsync.backends.sums import Sums
-from qatsync.formats.reference import memory_order, steps_over
+from qatsync.backends import compiled_kernels, kernel_ops
+from qatsync.backends.sums import Inner, Sums
+from qatsync.formats.reference import Clamp, memory_order, steps_over
 from qatsync.formats.scaled import ActivationFormat
 
 # How many parts a tensor may be split into: enough to fill a GPU, each worth a thread block.
@@ -56,6 +57,42 @@ class CompiledSites:
         if pending is not None and self.seen is None:
             self.seen = torch.full_like(pending, -math.inf)
         return None if pending is None else self.seen
+
+    def quantize(
+        self,
+        x: Tensor,
+        ranges: Tensor,
+        pending: Tensor | None,
+        row: int,
+        grid: list[int],
+        clamp: Clamp | None,
+        in_place: bool,
+    ) -> Tensor:
+        """``dispatch.activation`` of a channels-last image, by the kernels."""
+        terms, seen = self.sums.take(x), self.table_for_kernels(pending)
+        inner = self.sums.take_inner(terms[0], grid)
+        args: Any = x, *terms, ranges, seen, row, grid, clamp
+        if terms[2] is not None:
+            return self._quantize_residual(args, seen, inner, in_place)
+        if in_place or clamp is not None:
+            y = compiled_kernels.quantized_sum(*args)
+            return compiled_kernels.overwritten(x, y) if in_place else y
+        before = None if seen is None else seen.clone()
+        y = compiled_kernels.quantized_sum(*args)
+        self.sums.note_rounded(y, x, terms, row, grid, before)
+        return y
+
+    def _quantize_residual(
+        self, args: Any, seen: Tensor | None, inner: Inner | None, in_place: bool
+    ) -> Tensor:
+        observes_alike = inner is not None and (inner[3] is None) == (seen is None)
+        site: Any = inner if observes_alike else (None, None, None, None)
+        y, twin, *tables = compiled_kernels.quantized_residual(*args, *site)
+        if tables:
+            self.seen = tables[0]
+        y = compiled_kernels.overwritten(args[0], y) if in_place else y
+        self.sums.note_twins(y, twin)
+        return y
 
     def record(self, pending: Tensor) -> None:
         for parts, rows in self.by_parts.items():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qatsync.backends import sums
-from qatsync.backends.compiled_kernels import as_pixels, bits_for, parts_for
+from qatsync.backends.compiled_kernels import as_pixels, bits_for, image_and_bias_like
 from qatsync.backends.opaque import kernel_op, kernels, one_node
 from qatsync.backends.triton.layout import dense
 
@@ -72,17 +72,13 @@ def _gate_codes(
     return results
 
 
-def _sloped(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(grad), parts_for(grad) if rest[-1] else grad.new_empty(0)
-
-
-@kernel_op(_sloped)
+@kernel_op(image_and_bias_like)
 def _gate_codes_backward(
     grad: Tensor, codes: Tensor, bits: Tensor, slopes: Tensor, has_bias: bool
 ) -> tuple[Tensor, Tensor]:
-    out, parts = results = _sloped(grad, has_bias)
+    out, grad_bias = results = image_and_bias_like(grad)
     if has_bias:
-        kernels("bias_gradient").backward(grad, bits, out, parts, silu=(codes, slopes))
+        kernels("bias_gradient").backward(grad, bits, out, grad_bias, silu=(codes, slopes))
     else:
         kernels("gated_codes").backward(grad, out, codes, bits, slopes)
     return results
@@ -117,5 +113,5 @@ class _SiLUOfSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (codes, bits, slopes), (_, has_bias, has_other, _) = ctx.saved_tensors, ctx.needs_input_grad
-        grad, parts = _gate_codes_backward(as_pixels(grad), codes, bits, slopes, has_bias)
-        return grad, parts.sum(0) if has_bias else None, grad if has_other else None, None
+        grad, grad_bias = _gate_codes_backward(as_pixels(grad), codes, bits, slopes, has_bias)
+        return grad, grad_bias if has_bias else None, grad if has_other else None, None

@@ -1,7 +1,6 @@
 """Fake quantization by the fastest route: Triton, a shortcut on the CPU, or the reference."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,13 +72,11 @@ def activation(
             x, ranges, pending, row, grid[0], grid[1], clamp, in_place, log_scale_delta, 1 / GAIN
         )
     if compiled is not None:
-        terms = compiled.sums.take(x)
         # Other layouts are traced: the compiler reorders them for its convolutions, and for
         # transformers it fuses a quantizer into the op before it.
         if grid and log_scale_delta is None and is_channels_last(x):
-            site: tuple[Any, ...] = ranges, compiled.table_for_kernels(pending), row, grid, clamp
-            y = compiled_kernels.quantized_sum(x, *terms, *site)
-            return x.copy_(y) if in_place else y
+            return compiled.quantize(x, ranges, pending, row, grid, clamp, in_place)
+        compiled.sums.forget()
     if log_scale_delta is None and _host_takes(x, ranges) and is_plain_integer(fmt):
         seen = None if pending is None else pending[row]
         if (rounded := cpu.fake_quantize(x, ranges[row], seen, fmt, clamp, in_place)) is not None:
@@ -109,6 +106,7 @@ def fused_silu(
     if torch.compiler.is_compiling():
         if compiled is None:
             return None
+        compiled.sums.forget()
         sites = ranges, compiled.table_for_kernels(pending), list(rows), _ends(fmt)
         y = compiled_silu.silu(x.clone() if in_place else x, *sites)
         return x.copy_(y) if in_place else y
@@ -137,9 +135,10 @@ def rounded_silu(
     if (grid := _ends(formats[0])) != _ends(formats[1]):
         return None
     terms = compiled.sums.take(x)
+    compiled.sums.forget()
     seen = compiled.table_for_kernels(pending)
     y = compiled_silu.silu_of_sum(x, *terms, ranges, seen, rows, grid)
-    return x.copy_(y) if in_place else y
+    return compiled_kernels.overwritten(x, y) if in_place else y
 
 
 def _ends(fmt: ActivationFormat) -> list[int]:

@@ -4,6 +4,8 @@ A compiler fuses nothing into a kernel of ours. So a quantizer that comes straig
 convolution's bias, or a residual add, takes their terms and adds them itself. The sum is traced
 too, and is dropped unless something else reads it. Terms last for one op, and only while nothing
 writes to the sum. Dynamo hides some ops from a mode, so the later stages check the sum's version.
+
+In the same way, the quantizer of a sum takes over from one that has just rounded a term of it.
 """
 
 import functools
@@ -14,10 +16,12 @@ import torch
 from torch import Tensor
 
 from qatsync import _torch_private as private
-from qatsync.backends.opaque import one_node
+from qatsync.backends.opaque import is_traced, one_node
 
 Terms = tuple[Tensor, Tensor | None, Tensor | None]  # an image, a bias, and another image
-_STAMP = "_qatsync_version"
+# A site's input as an image and a bias, its row, and the kernels' table as it was before.
+Inner = tuple[Tensor, Tensor | None, int, Tensor | None]
+_STAMP, _ORIGINAL = "_qatsync_version", "_qatsync_original"
 _GATED = frozenset(["hardswish", "silu"])
 # The ops that write to nothing before their quantizer has run, or tell ``Sums`` when they do.
 _READERS = _GATED | {"add", "conv", "hardtanh", "relu"}
@@ -27,14 +31,20 @@ def is_channels_last(x: Any) -> bool:
     return type(x) is Tensor and x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
 
 
+def stamped(x: Tensor) -> Tensor:
+    """Inside a ``one_node``: note the version, for ``is_unchanged``."""
+    if not x.is_inference():  # those have no version
+        vars(x)[_STAMP] = private.tensor_version(x)
+    return x
+
+
 @one_node
 def _stamp(total: Tensor) -> None:
-    if not total.is_inference():  # those have no version
-        vars(total)[_STAMP] = private.tensor_version(total)
+    stamped(total)
 
 
 def is_unchanged(total: Tensor) -> bool:
-    """Inside a ``one_node``: whether a sum is still that of its terms, and in the same graph."""
+    """Inside a ``one_node``: whether it is as it was stamped, and in the same graph."""
     return vars(total).get(_STAMP) == private.tensor_version(total)
 
 
@@ -45,10 +55,48 @@ def _image_and_bias(total: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, Ten
     return total.clone(), torch.zeros_like(bias)
 
 
+def _can_bypass(x: Tensor, by: Tensor) -> bool:
+    """Real tensors gain nothing by it: no later stage is left to drop what they do not read."""
+    return is_traced(x) and is_unchanged(x) and by.requires_grad == x.requires_grad
+
+
+@one_node
+def _copy_of_term(x: Tensor) -> Tensor:
+    copy = x.clone()
+    if _can_bypass(x, copy):
+        vars(copy)[_ORIGINAL] = x
+    return copy
+
+
+def original_of(term: Tensor) -> Tensor | None:
+    """Inside a ``one_node``: the site's result that this is a copy of, unless that had changed."""
+    return vars(term).get(_ORIGINAL)
+
+
+@one_node
+def _twin_if_equal(y: Tensor, twin: Tensor) -> Tensor:
+    return _Twin.apply(y, twin) if _can_bypass(y, twin) else y.clone()
+
+
+class _Twin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, twin: Tensor) -> Tensor:
+        ctx.y = y
+        return twin.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # A hook, which may come after the convolution, has to see the whole gradient.
+        return (grad, None) if private.has_gradient_hooks(ctx.y) else (None, grad)
+
+
 class Sums:
     def __init__(self) -> None:
         self.made: tuple[Tensor, Terms] | None = None  # by the op that is running
         self.given: tuple[Tensor, Terms] | None = None  # by the one before it
+        # The last site's result, or a copy of it that is a term of the sum, with the site's grid.
+        self.rounded: tuple[Tensor, list[int], Inner] | None = None
+        self.twins: tuple[Tensor, Tensor] | None = None
 
     def next_op(self, kind: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in the place of ``function``. ``kind`` is from the op table."""
@@ -57,10 +105,16 @@ class Sums:
             return function
         if self.made is not None or self.given is not None:
             self.given, self.made = self.made if kind in _READERS else None, None
+        if self.rounded is not None and kind != "add" and self.given is None:
+            self.rounded = None
+        if (twins := self.twins) is not None:
+            self.twins = None
+            if kind == "conv":
+                return functools.partial(_read_twin, function, twins[0], _twin_if_equal(*twins))
         if kind == "add":
             return functools.partial(self._add, function)
         if kind in _GATED and self.given is not None:
-            return functools.partial(self._forget, function)
+            return functools.partial(self._without_terms, function)
         return function
 
     def take(self, x: Tensor) -> Terms:
@@ -70,6 +124,35 @@ class Sums:
             return x, None, None
         self.made = self.given = None
         return known[1] if known[0] is x else (x, None, None)
+
+    def forget(self) -> None:
+        """For a site that takes no terms, but may write to a sum or to the kernels' table."""
+        if self.made is not None or self.given is not None or self.rounded is not None:
+            self.made = self.given = self.rounded = None
+
+    def take_inner(self, term: Tensor, grid: list[int] | None) -> Inner | None:
+        """The site that has made this term, if it was the last one and has this grid."""
+        known = self.rounded
+        if known is None:
+            return None
+        self.rounded = None
+        return known[2] if known[0] is term and known[1] == grid else None
+
+    def note_rounded(
+        self, y: Tensor, x: Tensor, terms: Terms, row: int, grid: list[int], before: Tensor | None
+    ) -> None:
+        """The site in ``row`` has made ``y`` from ``x``, which has no second image as a term."""
+        image, bias, _ = terms
+        image, bias = (x.clone(), None) if bias is None else _image_and_bias(x, image, bias)
+        self.rounded = y, grid, (image, bias, row, before)
+
+    def note_twins(self, y: Tensor, twin: Tensor) -> None:
+        """A convolution that comes next reads ``twin`` in the place of ``y``.
+
+        So its gradient arrives apart from that of the other readers, and the kernel of the
+        backward adds the two. Autograd would take a pass of its own for that.
+        """
+        self.twins = y, twin
 
     def with_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         bias = bias.to(x.dtype)
@@ -81,24 +164,34 @@ class Sums:
         self.made = total, terms
         return total
 
-    def _forget(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def _without_terms(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         self.given = None
         return function(*args, **kwargs)
 
     def _add(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        known = self.given
-        if known is not None:
-            self.given = None
+        known, rounded = self.given, self.rounded
+        if known is not None or rounded is not None:
+            self.given = self.rounded = None
         if kwargs or len(args) != 2 or not _are_alike(*args):
             return function(*args, **kwargs)
-        x, other = args[::-1] if known is not None and known[0] is args[1] else args
+        last = known or rounded
+        x, other = args[::-1] if last is not None and last[0] is args[1] else args
         # The add may overwrite either. The compiler drops these copies.
-        terms: Terms = x.clone(), None, other.clone()
+        is_rounded = rounded is not None and rounded[0] is x
+        terms: Terms = _copy_of_term(x) if is_rounded else x.clone(), None, other.clone()
+        if rounded is not None and is_rounded:
+            self.rounded = terms[0], rounded[1], rounded[2]
         if known is not None and known[0] is x:
             image, bias, third = known[1]
             if bias is not None and third is None:
                 terms = *_image_and_bias(x, image, bias), terms[2]
         return self._made(function(*args), terms)
+
+
+def _read_twin(
+    function: Callable[..., Tensor], y: Tensor, twin: Tensor, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    return function(*[twin if arg is y else arg for arg in args], **kwargs)
 
 
 def _are_alike(x: Any, other: Any) -> bool:

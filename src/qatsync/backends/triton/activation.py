@@ -63,6 +63,15 @@ def load_bits(bits_ptr: tl.tensor, byte: tl.tensor, exists: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def clamped(x: tl.tensor, FLOOR: tl.constexpr, CEILING: tl.constexpr) -> tl.tensor:
+    if FLOOR is not None:
+        x = tl.maximum(x, FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    if CEILING is not None:
+        x = tl.minimum(x, CEILING, propagate_nan=tl.PropagateNan.ALL)
+    return x
+
+
+@triton.jit
 def quantize_tile(
     given: tl.tensor,
     tile: tl.tensor,
@@ -78,11 +87,7 @@ def quantize_tile(
     ORDINARY: tl.constexpr,
 ) -> None:
     _, _, element, exists = tile
-    x = given
-    if FLOOR is not None:
-        x = tl.maximum(x, FLOOR, propagate_nan=tl.PropagateNan.ALL)
-    if CEILING is not None:
-        x = tl.minimum(x, CEILING, propagate_nan=tl.PropagateNan.ALL)
+    x = clamped(given, FLOOR, CEILING)
     y, passes = rounding.fake_quantize(x, grid, QMAX, ORDINARY)
     y = y.to(y_ptr.dtype.element_ty)
     tl.store(y_ptr + element, y, exists)

@@ -1,5 +1,6 @@
 """A quantizer's backward for channels-last images, which also sums up each channel's gradient."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,6 +19,8 @@ def _backward(
     bits_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sums_ptr: tl.tensor,
+    twin_ptr: tl.tensor,
+    sum_bits_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
     pixels: int,
@@ -38,8 +41,13 @@ def _backward(
         byte, exists = pixel.to(tl.int64) * EIGHTS + eight, (pixel < pixels) & (eight < EIGHTS)
         element = byte[:, None] * 8 + place
         grad = tl.load(grad_ptr + element, exists[:, None], other=0.0)
+        if twin_ptr is not None:
+            grad += tl.load(twin_ptr + element, exists[:, None], other=0.0)
         byte = tl.max_contiguous(byte, 1)  # or a thread loads two, and trades them through memory
         passes = load_bits(bits_ptr, byte, exists)
+        if sum_bits_ptr is not None:
+            grad = tl.where(load_bits(sum_bits_ptr, byte, exists), grad, 0.0)
+            tl.store(grad_ptr + element, grad, exists[:, None])
         if codes_ptr is not None:
             codes = tl.load(codes_ptr + element, exists[:, None], other=0)
             grad = times_slopes(grad, codes, passes, slopes_ptr)
@@ -52,18 +60,37 @@ def _backward(
     tl.store(sums_ptr + part * EIGHTS * 8 + channel, sums, channel < EIGHTS * 8)
 
 
+@triton.jit
+def _add_up(
+    sums_ptr: tl.tensor, out_ptr: tl.tensor, parts: int, channels: int, BLOCK: tl.constexpr
+) -> None:
+    """The compiler would take two launches for it."""
+    part, channel = tl.arange(0, BLOCK)[:, None], 8 * tl.program_id(0) + tl.arange(0, 8)
+    sums = tl.load(sums_ptr + part * channels + channel[None, :], part < parts, other=0.0)
+    tl.store(out_ptr + channel, tl.sum(sums, 0))
+
+
 def backward(
     grad: Tensor,
     bits: Tensor,
     out: Tensor,
-    sums: Tensor,
+    grad_bias: Tensor,
+    twin: Tensor | None = None,
+    sum_bits: Tensor | None = None,
     silu: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
-    """Fill ``out``, and a row of ``sums`` for each part of the pixels.
+    """Fill ``out``, and ``grad_bias`` with its sum over the pixels.
 
-    ``silu`` has the codes and the slopes of a SiLU that came after this site.
+    Args:
+        twin: A second gradient, to add to ``grad``.
+        sum_bits: The mask of a sum's site that came after this one. The sum's gradient is then
+            written over ``grad``.
+        silu: The codes and the slopes of a SiLU that came after this site.
     """
     channels = grad.shape[1]
     parts, blocks, across = channel_tiles(channels)
-    args = grad, bits, out, sums, *silu, grad.numel() // channels
+    sums = grad.new_empty((parts, channels), dtype=torch.float32)
+    args = grad, bits, out, sums, twin, sum_bits, *silu, grad.numel() // channels
     launch(_backward, parts * blocks, args, (parts, channels // 8, _TILE // across, across), 8)
+    block = 1 << (parts - 1).bit_length()
+    launch(_add_up, channels // 8, (sums, grad_bias, parts, channels), (block,))

@@ -111,7 +111,8 @@ def _launch(kernel: Any, tensors: tuple[Any, ...], eps: float, qmax: int | None)
     """``tensors`` are the kernel's pointers, of which the first is the weight."""
     channels = tensors[0].shape[0]
     width = tensors[0].numel() // channels
-    launch(kernel, channels, (*tensors, eps, width), (qmax, 128 if width <= 256 else 1024))
+    block = min(max(1 << (width - 1).bit_length(), 128), 2048)
+    launch(kernel, channels, (*tensors, eps, width), (qmax, block), block // 128)
 
 
 forward, backward = functools.partial(_launch, _forward), functools.partial(_launch, _backward)
