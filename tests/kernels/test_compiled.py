@@ -102,7 +102,7 @@ def test_a_sums_values_and_gradients(device, dtype, monkeypatch, by_reference, c
     ranges, seen = torch.tensor([[[0.0, 2.0]], [[-9.0, -9.0]]], device=device)
     pending, fmt = seen.clone(), ActivationFormat(Integer(0, 255))
     total = x + leaves[1].view(-1, 1, 1) + other
-    sums._stamp(total)
+    sums.stamped(total)
     y = compiled_kernels.quantized_sum(total, *leaves, ranges, seen, 0, [0, 255, 0], [0.0, 6.0])
     expected = by_reference(dispatch.activation, total, ranges, pending, 0, fmt, (0.0, 6.0))
     assert torch.equal(y, expected)

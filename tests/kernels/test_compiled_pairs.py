@@ -73,7 +73,7 @@ def test_a_residuals_values_and_gradients(
     term = by_reference(dispatch.activation, biased, ranges, pending, 0, fmt)
     total = term + other
     expected = by_reference(dispatch.activation, total, ranges, pending, 1, fmt, (0.0, 6.0))
-    sums._stamp(total)
+    sums.stamped(total)
     vars(term)[sums._ORIGINAL] = term
     site, inner = (ranges, spoiled, 1, grid, [0.0, 6.0]), (x, bias, 0, before)
     y, twin, seen = compiled_kernels.quantized_residual(total, term, None, other, *site, *inner)
@@ -89,7 +89,7 @@ def silus(x, other, bias, ranges, grid):
     leaves = [each.requires_grad_() for each in (x, other, bias)]
     total, fmt = x + bias.view(-1, 1, 1) + other, ActivationFormat(Integer(*grid))
     seen, pending = torch.full((2, 3, 2), -math.inf, device=x.device)
-    sums._stamp(total)
+    sums.stamped(total)
     y = compiled_silu.silu_of_sum(total, x, bias, other, ranges, seen, [0, 1, 2], grid)
     rounded = dispatch.activation(total, ranges, pending, 0, fmt)
     expected = dispatch.fused_silu(rounded, ranges, pending, (1, 2), fmt, False, None)
@@ -225,6 +225,39 @@ def test_a_graph_break_between_two_sites(device, place, event):
 @pytest.mark.runs("residual._forward")
 def test_a_hook_on_a_tensor_that_has_been_read_gets_the_whole_gradient(device, place):
     model, x = prepared(device, apart=True, **{place: lambda y: y.register_hook(lambda g: 3 * g)})
+    assert_like_eager(model, x, backend="aot_eager")
+
+
+class Hooked(nn.Module):
+    """It puts a hook on one of its tensors at the end, when all of them have been read."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place, self.norm = place, nn.BatchNorm2d(8)
+        self.convs = nn.ModuleList(nn.Conv2d(n, 8, 1) for n in (3, 8, 8, 8, 8))
+
+    def forward(self, x):
+        x = F.relu(before_relu := self.convs[0](x))
+        x = F.silu(before_silu := self.convs[1](x))
+        x = F.relu(total := (term := self.convs[2](x)) + x)
+        y = self.convs[4](self.norm(before_norm := self.convs[3](x)))
+        if self.training and y.requires_grad:
+            (before_relu, before_silu, term, total, before_norm)[self.place].register_hook(_tripled)
+        return y
+
+
+def _tripled(grad):
+    return 3 * grad
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", pytest.param("tensorrt", marks=slow)])
+@pytest.mark.parametrize("place", range(5))
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="such a hook ends the graph")
+@pytest.mark.runs("activation._forward")
+def test_a_late_hook_on_what_a_kernel_adds_up_itself_is_called(device, place, target):
+    x = torch.randn(3, 3, 5, 7, device=device).contiguous(memory_format=torch.channels_last)
+    model = Hooked(place).to(device, memory_format=torch.channels_last)
+    qatsync.freeze(qatsync.prepare(model, 0.7 * x, target=target), ranges=False)
     assert_like_eager(model, x, backend="aot_eager")
 
 

@@ -71,6 +71,13 @@ def _mask_twice_and_sum(
     return results
 
 
+def terms_of(total: Tensor, x: Tensor, bias: Tensor | None, other: Tensor | None) -> Any:
+    """The terms if they still hold, their sum, and what ``sums.any_hooked`` is to look at."""
+    if x is total or not sums.is_unchanged(total):
+        return total, None, None, None, []
+    return x, bias, other, total, sums.bypassed(total, x)
+
+
 @one_node
 def quantized_sum(
     total: Tensor,
@@ -84,9 +91,8 @@ def quantized_sum(
     clamp: list[float] | None,
 ) -> Tensor:
     """``dispatch.activation`` of a channels-last image, which was ``x + bias + other``."""
-    if not sums.is_unchanged(total):
-        x, bias, other = total, None, None
-    y, _ = _QuantizedSum.apply(x, bias, other, None, (ranges, seen, row, grid, clamp, None))
+    site = ranges, seen, row, grid, clamp, None
+    y, _ = _QuantizedSum.apply(*terms_of(total, x, bias, other), site)
     return sums.stamped(y)
 
 
@@ -112,15 +118,11 @@ def quantized_residual(
     again, and goes on from the table as it was before. Unless ``x`` has other readers, nothing is
     then left that depends on that site's own op, and the compiler drops it.
     """
-    terms: Any = x, bias, other, None
-    if not sums.is_unchanged(total):
-        terms, inner_row = (total, None, None, None), None
-    elif inner_row is not None and (original := sums.original_of(x)) is not None:
-        # A sum in place has left no tensor on which a hook for the term could yet be put.
-        terms = unrounded, inner_bias, other, None if original is total else x
+    if unrounded is not None and sums.is_unchanged(total) and sums.original_of(x) is not None:
+        terms = unrounded, inner_bias, other, total, sums.bypassed(total, x, unrounded)
         seen = seen_before
     else:
-        inner_row = None
+        terms, inner_row = terms_of(total, x, bias, other), None
     seen = None if seen is None else seen.clone()
     y, twin = _QuantizedSum.apply(*terms, (ranges, seen, row, grid, clamp, inner_row))
     results = [sums.stamped(y), y.clone() if twin is None else twin]
@@ -130,7 +132,7 @@ def quantized_residual(
 class _QuantizedSum(torch.autograd.Function):
     """A residual's result mostly has two readers, so it comes twice: see ``Sums.note_twins``.
 
-    ``term`` is the inner site's result. It gets a gradient only if a hook waits for one.
+    ``total`` gets the gradient in the place of its terms if a hook waits for it on the way.
     """
 
     @staticmethod
@@ -139,13 +141,14 @@ class _QuantizedSum(torch.autograd.Function):
         x: Tensor,
         bias: Tensor | None,
         other: Tensor | None,
-        term: Tensor | None,
+        total: Tensor | None,
+        bypassed: list[Tensor],
         site: tuple[Any, ...],
     ) -> tuple[Tensor, Tensor | None]:
         bias = bias if bias is None else bias.contiguous()
         y, bits, inner_bits = _quantize_pixels(x, bias, other, *site)
         ctx.save_for_backward(*((bits, None) if site[-1] is None else (inner_bits, bits)))
-        ctx.original = None if term is None else sums.original_of(term)
+        ctx.bypassed = bypassed
         ctx.set_materialize_grads(False)  # zeros would keep an op that nothing reads in the graph
         return y, None if other is None else y.clone()
 
@@ -153,13 +156,13 @@ class _QuantizedSum(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> Any:
         grads = [grad for grad in given if grad is not None]
         if not grads:
-            return None, None, None, None, None
+            return (None,) * 6
         (bits, sum_bits), (has_bias, has_other) = ctx.saved_tensors, ctx.needs_input_grad[1:3]
-        if ctx.original is not None and private.has_gradient_hooks(ctx.original):
-            grad = _where_set(sum_bits, sum(grads[1:], grads[0]))
-            return None, None, grad if has_other else None, grad, None
+        if sums.any_hooked(ctx.bypassed):
+            grad = _where_set(bits if sum_bits is None else sum_bits, sum(grads[1:], grads[0]))
+            return None, None, None, grad, None, None
         grad, grad_bias, of_sum = (_by_kernel if has_bias else _traced)(grads, bits, sum_bits)
-        return grad, grad_bias, of_sum if has_other else None, None, None
+        return grad, grad_bias, of_sum if has_other else None, None, None, None
 
 
 def _by_kernel(grads: list[Tensor], bits: Tensor, sum_bits: Tensor | None) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qatsync.backends import sums
-from qatsync.backends.compiled_kernels import as_pixels, bits_for, image_and_bias_like
+from qatsync.backends.compiled_kernels import as_pixels, bits_for, image_and_bias_like, terms_of
 from qatsync.backends.opaque import kernel_op, kernels, one_node
 from qatsync.backends.triton.layout import dense
 
@@ -96,22 +96,29 @@ def silu_of_sum(
     grid: list[int],
 ) -> Tensor:
     """``silu`` of ``quantized_sum``, whose site has 8 bits and is the first of ``rows``."""
-    if not sums.is_unchanged(total):
-        x, bias, other = total, None, None
-    return _SiLUOfSum.apply(x, bias, other, (ranges, seen, rows, grid))
+    return _SiLUOfSum.apply(*terms_of(total, x, bias, other), (ranges, seen, rows, grid))
 
 
 class _SiLUOfSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, other: Tensor | None, sites: tuple[Any, ...]
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        other: Tensor | None,
+        total: Tensor | None,
+        bypassed: list[Tensor],
+        sites: tuple[Any, ...],
     ) -> Tensor:
         y, *kept = _gate_codes(x, bias if bias is None else bias.contiguous(), other, *sites)
         ctx.save_for_backward(*kept)
+        ctx.bypassed = bypassed
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (codes, bits, slopes), (_, has_bias, has_other, _) = ctx.saved_tensors, ctx.needs_input_grad
+        (codes, bits, slopes), (has_bias, has_other) = ctx.saved_tensors, ctx.needs_input_grad[1:3]
         grad, grad_bias = _gate_codes_backward(as_pixels(grad), codes, bits, slopes, has_bias)
-        return grad, grad_bias if has_bias else None, grad if has_other else None, None
+        if sums.any_hooked(ctx.bypassed):
+            return None, None, None, grad, None, None
+        return grad, grad_bias if has_bias else None, grad if has_other else None, None, None, None

@@ -40,7 +40,8 @@ def stamped(x: Tensor) -> Tensor:
 
 @one_node
 def _stamp(total: Tensor) -> None:
-    stamped(total)
+    if is_traced(total):  # with real tensors, no later stage is left to drop what is not read
+        stamped(total)
 
 
 def is_unchanged(total: Tensor) -> bool:
@@ -50,13 +51,14 @@ def is_unchanged(total: Tensor) -> bool:
 
 @one_node
 def _image_and_bias(total: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    if is_unchanged(total):
-        return x.clone(), bias.clone()
-    return total.clone(), torch.zeros_like(bias)
+    if not is_unchanged(total):
+        return total.clone(), torch.zeros_like(bias)
+    image = x.clone()
+    vars(image)[_ORIGINAL] = total
+    return image, bias.clone()
 
 
 def _can_bypass(x: Tensor, by: Tensor) -> bool:
-    """Real tensors gain nothing by it: no later stage is left to drop what they do not read."""
     return is_traced(x) and is_unchanged(x) and by.requires_grad == x.requires_grad
 
 
@@ -69,8 +71,18 @@ def _copy_of_term(x: Tensor) -> Tensor:
 
 
 def original_of(term: Tensor) -> Tensor | None:
-    """Inside a ``one_node``: the site's result that this is a copy of, unless that had changed."""
+    """Inside a ``one_node``: the model's tensor that this stands for, unless that had changed."""
     return vars(term).get(_ORIGINAL)
+
+
+def bypassed(total: Tensor, *terms: Tensor) -> list[Tensor]:
+    """The tensors that a gradient misses if it goes straight to these terms of ``total``."""
+    return [total, *(each for each in map(original_of, terms) if each is not None)]
+
+
+def any_hooked(tensors: list[Tensor]) -> bool:
+    """For backward, since a hook may be put on a tensor long after it was read."""
+    return any(map(private.has_gradient_hooks, tensors))
 
 
 @one_node
