@@ -11,12 +11,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import qatsync
-from qatsync.algorithms.samples import pieces
-from qatsync.algorithms.tuning import curvature, hessians, rounding
+from qatsync.algorithms.tuning import curvature, hessians, pieces, rounding
+from qatsync.algorithms.tuning.batches import split
+from qatsync.algorithms.tuning.runs import Runs
 from tests.distributed.helpers import once
 from tests.processes import run_ranks
-from tests.tune.helpers import assert_same_state, codes
+from tests.tune.helpers import assert_same_state, codes, features
 
+pytestmark = pytest.mark.filterwarnings("error:qatsync.*no better")
 RECIPE = qatsync.Recipe(qatsync.Weights(4, "group", 32), None, overrides={"head": None})
 
 
@@ -28,6 +30,7 @@ class Language(nn.Module):
         self.run, self.table = run, nn.Embedding(4096, 32)
         self.layers = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 64, bias=False))
         self.head = nn.Linear(64, 4096, bias=False)
+        self.table.weight.data = features(4096, rank=12) / 3
         self.head.weight.data = torch.randn(4096, 3) @ torch.randn(3, 64) / 4
 
     def forward(self, tokens):
@@ -98,11 +101,39 @@ def test_the_sketch_holds_a_hessian_of_low_rank():
     assert (found.diagonal > hessian.diagonal()).all()
 
 
-def test_pieces_have_each_sample_once():
-    tokens = torch.arange(5 * 512).view(5, 512)
-    found = [kwargs["input_ids"] for _, kwargs in pieces(((), {"input_ids": tokens}))]
-    assert [len(each) for each in found] == [2, 2, 1]
-    assert torch.equal(torch.cat(found), tokens)
+def _pieces(run, shapes):
+    """Their shapes. One of the batches is held out."""
+    batches = [torch.randint(4096, shape) for shape in shapes]
+    model = Language(lambda layers, x: layers(run(x)[:, -8:, :])).eval()
+    qatsync.prepare(model, batches[0], RECIPE)
+    tuning, _ = split(batches, 64, model._qatsync.workers, torch.device("cpu"))
+    with torch.no_grad():
+        found = pieces.in_pieces(Runs(model, model, tuning, shown=False))
+    return [tuple(batch.call[0][0].shape) for batch in found.own]
+
+
+def _of_four_samples(x):
+    assert len(x) == 4
+    return x
+
+
+@pytest.mark.parametrize(
+    ("run", "shapes", "samples"),
+    [
+        (lambda x: x, [(6, 256)] * 2, 3),
+        (lambda x: x.squeeze(), [(17, 64)] * 2, 17),
+        (lambda x: x.cumsum(0), [(128, 32)] * 2, 128),
+        (_of_four_samples, [(4, 8), (4, 600), (4, 600)], 4),
+    ],
+    ids=["even", "no single sample", "time first", "one batch size"],
+)
+def test_a_batch_is_cut_only_if_that_changes_nothing(run, shapes, samples):
+    assert {count for count, _ in _pieces(run, shapes)} == {samples}
+
+
+def test_the_pieces_are_bounded_and_come_from_all_batches(monkeypatch):
+    monkeypatch.setattr(pieces, "_MOST_PIECES", 4)
+    assert _pieces(lambda x: x, [(6, 1024)] * 3) == [(1, 1024)] * 4
 
 
 def test_a_batch_whose_first_axis_cannot_be_cut_stays_whole():
@@ -124,15 +155,20 @@ def test_neither_stages_nor_checkpoints_change_a_code(monkeypatch):
 
 def test_without_gradients_it_warns_and_rounds_each_layer_for_its_inputs(monkeypatch):
     plain, batches = _model_and_batches(run=torch.no_grad()(lambda layers, x: layers(x)))
-    with pytest.warns(UserWarning, match="no gradients"):
+    with pytest.warns(UserWarning, match="no gradients") as caught:
         found = codes(_tuned(plain.requires_grad_(False), batches))
+    assert not any("no better" in str(each.message) for each in caught)
     monkeypatch.setattr(curvature, "_gains", lambda layer: False)
     with pytest.warns(UserWarning, match="no gradients"):
         assert_same_state(found, codes(_tuned(plain, batches)))
 
 
 def _on(rank, how):
-    plain, batches = _model_and_batches((3, 352), run=lambda layers, x: layers(x[:, :16]))
+    """The last batch cannot be cut, which only the second worker would find out by itself."""
+    plain, batches = _model_and_batches(
+        (4, 352), run=lambda layers, x: layers(x.squeeze()[:, :16, :])
+    )
+    batches[-1] = batches[-1][:3]
     model = qatsync.prepare(plain, batches[0], RECIPE)
     if how == "sharded":
         for module in (model.layers[0], model.layers[2], model):
@@ -144,7 +180,7 @@ def _on(rank, how):
         batches = batches[4:] if rank else batches[:4]
     qatsync.tune(model, batches, compute_budget=0, size_budget=0, progress=False)
     with torch.no_grad():
-        return model(torch.arange(32)[None])[..., :64].clone()
+        return model(torch.arange(32).view(2, 16))[..., :64].clone()
 
 
 WAYS = "whole", "sharded", "tensor parallel"

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import qatsync
+from qatsync.algorithms.output_error import output_error
 from qatsync.algorithms.tuning import curvature
 from qatsync.algorithms.tuning.views import View
 from tests.language.helpers import EXAMPLE, VOCABULARY, error, logits, tiny
@@ -97,6 +98,26 @@ def test_gradients_reach_each_kind_of_layer_and_do_no_harm(make, monkeypatch):
     unguided = divergence()
     assert guided != unguided
     assert guided < 1.05 * unguided
+
+
+@pytest.mark.filterwarnings("error:qatsync.*gradients")
+def test_a_frozen_model_that_returns_its_embeddings_gives_gradients():
+    model = qatsync.prepare(tiny(vocab_size=4096).requires_grad_(False), EXAMPLE, "w4a16")
+    batches = [{"input_ids": ids, "output_hidden_states": True} for ids in text(40).split(8)]
+    result = qatsync.tune(model, batches, progress=False)
+    assert result.error < 0.6 * result.calibrated_error
+
+
+def test_dead_channels_of_a_hidden_state_do_not_outweigh_the_logits():
+    exact = {"logits": torch.randn(4, 16, 4096), "hidden": torch.randn(4, 16, 64)}
+    exact["hidden"][..., :3] *= 0.01
+    other = exact | {"hidden": exact["hidden"] + 0.005 * torch.randn(4, 16, 64)}
+
+    def largest_error(vocabularies):
+        view = View(exact, vocabularies)
+        return output_error([view(other)], [view(exact)]).size
+
+    assert largest_error({4096}) < 0.01 < 0.3 < largest_error(())
 
 
 def test_a_language_models_error_is_its_kl_divergence():

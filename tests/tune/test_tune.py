@@ -241,7 +241,8 @@ def test_if_it_does_worse_the_model_is_only_calibrated(monkeypatch):
 
     monkeypatch.setattr(steps, "reconstruct", spoil)
     plain, batch = PostNorm().eval(), features(64)
-    model, result = tuned(plain, [batch], "w4a8", **NO_LIFTS)
+    with pytest.warns(UserWarning, match="no better than calibrate"):
+        model, result = tuned(plain, [batch], "w4a8", **NO_LIFTS)
     assert "only calibrated" in str(result)
     assert result.error == result.calibrated_error
     assert torch.equal(output(model, batch), output(calibrated(plain, [batch], "w4a8"), batch))

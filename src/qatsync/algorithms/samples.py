@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -80,20 +79,11 @@ def forms_of(call: Call, model: nn.Module) -> Iterator[Call]:
 
 def cut_short(call: Call) -> Call | None:
     """The call's first few samples, if it has more and they seem to be on the first axis."""
-    count = _enough_samples(trees.tensors(call))
+    count = enough_samples(trees.tensors(call))
     return None if count is None else trees.map_tensors(lambda x: x[:count], call)
 
 
-def pieces(call: Call) -> list[Call]:
-    """All of its samples, in calls of up to four times the size that ``cut_short`` aims at."""
-    tensors = trees.tensors(call)
-    if (count := _enough_samples(tensors, times=4)) is None:
-        return [call]
-    starts = range(0, len(tensors[0]), count)
-    return [trees.map_tensors(itemgetter(slice(n, n + count)), call) for n in starts]
-
-
-def _enough_samples(tensors: list[Tensor], times: int = 1) -> int | None:
+def enough_samples(tensors: list[Tensor], times: int = 1) -> int | None:
     """How much of the first axis to keep, if it is safe and worth while to cut it."""
     if not tensors or any(x.dim() < 2 or x.is_nested or x.layout != torch.strided for x in tensors):
         return None

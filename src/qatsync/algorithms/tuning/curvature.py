@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from qatsync.algorithms.tuning import matrices
-from qatsync.algorithms.tuning.batches import Part
+from qatsync.algorithms.tuning.batches import Batch, Part
 from qatsync.algorithms.tuning.layers import Layer
+from qatsync.algorithms.tuning.pieces import in_pieces
 from qatsync.algorithms.tuning.runs import Onlooker, Runs, exact_sum_device
 from qatsync.formats.reference import Norm, widened
 from qatsync.ops.base import LayerCall
@@ -46,18 +47,16 @@ class Curvature(NamedTuple):
 def measured(runs: Runs, layers: Iterable[Layer]) -> Curvature:
     """It is empty unless this is a language model with weights of few bits, and with gradients."""
     names = [layer.name for layer in layers if runs.vocabularies and _gains(layer)]
-    if not names:
+    if not names or not all(runs.gather(_Gradients(runs, names).take(runs.sample(0)))):
         return Curvature(runs.tuning, {}, {})
-    part, gradients, failed = runs.in_pieces(), _Gradients(runs, names), False
+    part, gradients, succeeded = in_pieces(runs), _Gradients(runs, names), False
     with runs.failing_together():
-        turns = [(batch, gradients) for batch in part.own]
-        turns += [(batch, _Gradients(runs, names)) for batch in runs.spares(part)]
-        for batch, quantizer in runs.progress.track(turns, "measuring what the tokens need"):
-            quantizer.probes.clear()
-            if runs.gradients(batch, quantizer, quantizer.probes) is None and quantizer.probes:
-                failed = True
-                break
-    if any(runs.gather(failed)):
+        # A worker of a sharded model cannot give up alone, while the others wait in a forward.
+        take = partial(gradients.take, raises=runs.is_sharded)
+        succeeded = all(map(take, runs.progress.track(part.own, "measuring what the tokens need")))
+        for batch in runs.spares(part):
+            _Gradients(runs, names).take(batch, raises=True)
+    if not all(runs.gather(succeeded)):
         return Curvature(runs.tuning, {}, {})
     return Curvature(part, gradients.tokens, gradients.output_hessians())
 
@@ -70,7 +69,7 @@ def _gains(layer: Layer) -> bool:
 class _Gradients(Onlooker):
     def __init__(self, runs: Runs, layers: Collection[str]) -> None:
         super().__init__()
-        self.probes: list[Tensor] = []
+        self._probes: list[Tensor] = []
         self.tokens: dict[Call, Tensor] = {}
         self._runs, self._layers = runs, layers
         self._calls: Counter[tuple[str, int]] = Counter()
@@ -79,14 +78,20 @@ class _Gradients(Onlooker):
         # Each worker has the sums of all layers, for which a sharded model leaves no room.
         self._device = torch.device("cpu") if runs.is_sharded else exact_sum_device(runs.device)
 
+    def take(self, batch: Batch, raises: bool = False) -> bool:
+        """Add a batch. Returns False if the model gave no gradients for it."""
+        self._probes.clear()
+        run = self._runs.backward if raises else self._runs.gradients
+        return run(batch, self, self._probes) is not None or not self._probes
+
     def layer(self, context: Context, call: LayerCall, norm: Norm | None) -> Tensor:
         y, site = super().layer(context, call, norm), call.plan.weight
         if site is None or site.name not in self._layers or y.is_nested or not y.numel():
             return y
         key = site.name, self._runs.seed
         self._calls[key] += 1
-        self.probes.append(y.new_zeros((), requires_grad=True))
-        y = y + self.probes[-1]
+        self._probes.append(y.new_zeros((), requires_grad=True))
+        y = y + self._probes[-1]
         if y.requires_grad:
             sizes = widened(call.input.detach()).norm(dim=-1).reshape(-1, 1).nan_to_num(0, 0, 0)
             y.register_hook(partial(self._add, (*key, self._calls[key]), sizes))

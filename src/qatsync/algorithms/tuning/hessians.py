@@ -16,6 +16,7 @@ from qatsync.ops.base import LayerCall
 from qatsync.runtime.quantizer import Context
 
 # A layer with so many inputs gets at most max(_FEWEST_ROWS, _ROWS_PER_INPUT * inputs) samples.
+# Tokens with weights are all taken, since a few of them count for most.
 _ROWS_PER_INPUT, _FEWEST_ROWS = 8, 8192
 _BYTES_ON_A_CPU = 2**31
 _STRIP = 768

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from qatsync import _trees as trees
 from qatsync._examples import copied
 from qatsync.algorithms.output_error import Outputs, weights_of_parts
-from qatsync.algorithms.samples import cut_short, pieces
+from qatsync.algorithms.samples import cut_short
 from qatsync.algorithms.trials import Call, Only
-from qatsync.algorithms.tuning.batches import Batch, Part, part_of, raise_on_all
+from qatsync.algorithms.tuning.batches import Batch, Part, raise_on_all
 from qatsync.algorithms.tuning.progress import Progress
 from qatsync.algorithms.tuning.views import View, last_layers, vocabularies
 from qatsync.data_parallel.wrappers import unwrap
@@ -40,7 +40,7 @@ class Runs:
         self.progress = Progress(shown and (not self.workers.together or self.workers.index == 0))
         self.seed = 0  # of the batch that is running
         self.is_sharded = shards.has_shards(root)
-        self._has_warned, self._can_cut = False, True
+        self._has_warned = False
         self._samples: dict[int, Batch] = {}
         self._watched: dict[str, nn.Module] = {}
 
@@ -73,17 +73,6 @@ class Runs:
         """Each forward of a sharded model is a collective, so all workers must make as many."""
         return [self.sample(0)] * (part.most - len(part.own)) if self.is_sharded else []
 
-    def in_pieces(self) -> Part:
-        """The tuning batches, cut so that a backward pass takes little memory, if they can be."""
-        self.sample(0)
-        own = [
-            Batch(call, batch.seed + number)
-            for batch in self.tuning.own
-            for number, call in enumerate(pieces(batch.call) if self._can_cut else [batch.call])
-        ]
-        by_worker = self.gather([batch.seed for batch in own])
-        return part_of(own, by_worker, sorted({seed for each in by_worker for seed in each}))
-
     def one(self, batch: Batch, quantizer: Quantizer) -> Outputs:
         """It draws the same random numbers each time, and ``tune`` puts their state back."""
         self.seed = batch.seed
@@ -115,6 +104,16 @@ class Runs:
 
         Each part of the outputs counts on its own scale. ``leaves`` may grow during the run.
         """
+        try:
+            return self.backward(batch, quantizer, leaves)
+        except (RuntimeError, TypeError, ValueError) as error:
+            self._warn_of_no_gradients(error)
+            return None
+
+    def backward(
+        self, batch: Batch, quantizer: Quantizer, leaves: Sequence[Tensor]
+    ) -> Sequence[Tensor | None] | None:
+        """``gradients``, which raises what the model does."""
         generator = torch.Generator().manual_seed(batch.seed)
         try:
             with torch.enable_grad():
@@ -122,10 +121,9 @@ class Runs:
                 for x in View(outputs, self.vocabularies)(outputs).values():
                     signs = torch.randint(2, x.shape, generator=generator, device="cpu") * 2 - 1
                     terms.append((x * (signs * weights_of_parts(x)).float().to(x.device)).sum())
+                # An output that comes before all layers, such as a frozen embedding, has none.
+                terms = [term for term in terms if term.requires_grad] or terms
                 return torch.autograd.grad(terms, leaves, allow_unused=True) if leaves else None
-        except (RuntimeError, TypeError, ValueError) as error:
-            self._warn_of_no_gradients(error)
-            return None
         finally:
             self.reshard()
 
@@ -164,16 +162,17 @@ class Runs:
         """The first few samples of a tuning batch, the same on all workers."""
         seed = self.tuning.seeds[number]
         if seed not in self._samples:
-            whole = self._from_its_owner(seed)
+            whole = self.shared(seed)
             self._samples[seed] = Batch(cut_short(whole.call) or whole.call, seed)
             try:
                 self.one(self._samples[seed], Onlooker())
             except Exception:  # its first axis is not that of the samples
-                self._samples[seed], self._can_cut = whole, False
+                self._samples[seed] = whole
             self.reshard()
         return self._samples[seed]
 
-    def _from_its_owner(self, seed: int) -> Batch:
+    def shared(self, seed: int) -> Batch:
+        """A tuning batch, from the worker that has it."""
         own = next((batch for batch in self.tuning.own if batch.seed == seed), None)
         if not self.workers.together:
             assert own is not None

@@ -1,5 +1,6 @@
 """The steps of ``tune``, in their order."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from qatsync.algorithms.tuning.edits import Edits, Snapshot
 from qatsync.algorithms.tuning.equalization import equalize
 from qatsync.algorithms.tuning.judge import Judge
 from qatsync.algorithms.tuning.layers import Layer, layers_of
-from qatsync.algorithms.tuning.lifting import Budget, Lifter
+from qatsync.algorithms.tuning.lifting import RUINOUS, Budget, Lifter
 from qatsync.algorithms.tuning.reconstruction import reconstruct
 from qatsync.algorithms.tuning.result import Tuning
 from qatsync.algorithms.tuning.runs import Runs
@@ -58,6 +59,13 @@ class Steps:
         if self._leave_fixed_layers():
             self._calibrate(Calibration())
         error = baseline if self.runs.plan is self.first_plan else self.judge.error()
+        if error >= RUINOUS:
+            warnings.warn(
+                "qatsync: tune did no better than calibrate on the held-out batches, so the model "
+                f"is only calibrated, and its outputs are {error:.0%} off. Give it more batches, "
+                "and have the model return only the outputs that you need.",
+                stacklevel=4,
+            )
         return self._result(error, baseline)
 
     def _layers(self) -> dict[str, Layer]:

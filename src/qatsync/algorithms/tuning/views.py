@@ -21,10 +21,12 @@ class View:
         self._parts = {
             name: (x.shape, _view_of(x.detach(), vocabularies)) for name, x in exact.items()
         }
+        # Beside logits, a hidden state's small channels are dead ones, and no outputs of their own.
+        self._is_flat = any(_is_logits(x, vocabularies) for x in exact.values())
 
     def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
         return {
-            name: view(outputs[name])
+            name: view(outputs[name]).flatten() if self._is_flat else view(outputs[name])
             for name, (shape, view) in self._parts.items()
             if name in outputs and outputs[name].shape == shape
         }
@@ -53,8 +55,12 @@ def last_layers(plan: Plan) -> list[str]:
     return [name for bit, name in enumerate(graph.modules) if name in ends and not read >> bit & 1]
 
 
+def _is_logits(x: Tensor, vocabularies: Collection[int]) -> bool:
+    return x.dim() > 1 and x.shape[-1] in vocabularies
+
+
 def _view_of(exact: Tensor, vocabularies: Collection[int]) -> Callable[[Tensor], Tensor]:
-    if exact.dim() > 1 and exact.shape[-1] in vocabularies:
+    if _is_logits(exact, vocabularies):
         return _likely_tokens(exact)
     if exact.numel() <= _MOST_VALUES:
         return lambda x: x
@@ -73,6 +79,6 @@ def _likely_tokens(exact: Tensor) -> Callable[[Tensor], Tensor]:
 
     def view(x: Tensor) -> Tensor:
         x = widened(x.gather(-1, tokens)).where(chances > 0, 0.0)
-        return ((x - (x * chances).sum(-1, keepdim=True)) * chances.sqrt()).flatten()
+        return (x - (x * chances).sum(-1, keepdim=True)) * chances.sqrt()
 
     return view
