@@ -155,3 +155,14 @@ def test_bad_input_names_its_cause(path):
     with pytest.raises(ValueError, match="weight holds NaN"):
         qatsync.export(diverged, X, path)
     assert not list(path.parent.iterdir())
+
+
+def test_a_model_that_amplifies_ties_is_told_to_score_its_file(tmp_path):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(16)))
+    for layer, _ in model:
+        layer.weight.data *= 8
+    qatsync.prepare(model.eval(), x := torch.randn(256, 256))
+    with qatsync.calibrate(model):
+        model(x)
+    with pytest.warns(UserWarning, match=r"amplifies rounding.* is \d+% from the model's"):
+        qatsync.export(model, x, tmp_path / "model.onnx", dynamic_axes={})

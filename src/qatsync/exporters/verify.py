@@ -18,6 +18,7 @@ from qatsync.runtime.state import computing_with, roots
 FLOAT_NOISE = 1e-3
 _MARGIN = 3
 _MOST_JITTERS = 8
+_WORTH_A_WORD = 0.05
 
 
 class File(Protocol):
@@ -93,6 +94,19 @@ def about_values(file: File, call: Call, on_example: Fault | None) -> list[str]:
     return [
         f"on other values than the example's, the file {fault.text}. It may have a value built in "
         "that the model takes from its input outside torch, or keeps from an earlier call."
+    ]
+
+
+def about_ties(file: File, call: Call) -> list[str]:
+    """For a file that has passed, if that has allowed it to be far from the model."""
+    pairs = zip(file.output_names, file.run(call.example), call.expected, strict=True)
+    errors = {name: _distance(a, e) for name, a, e in pairs if e.is_floating_point()}
+    name, error = max(errors.items(), key=lambda item: item[1], default=("", 0.0))
+    if error <= max(_WORTH_A_WORD, file.noise):
+        return []
+    return [
+        f"this model amplifies rounding: on the example, the file's {name} is {error:.0%} from the "
+        "model's, which a few codes that round the other way explain. Score the file itself."
     ]
 
 

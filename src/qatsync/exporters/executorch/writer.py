@@ -155,4 +155,4 @@ def _check(file: Program, call: Call, traced: Trace, names: list[str]) -> list[s
                 f"when {describe(axes, names)} has size {size}, the file {fault.text}. Leave that "
                 "axis out of dynamic_axes."
             )
-    return []
+    return verify.about_ties(file, call)

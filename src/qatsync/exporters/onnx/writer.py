@@ -146,7 +146,8 @@ class _Writer:
                 "into Python ints, as len(x) does and x.shape[0] does not"
             )
         wrong = verify.about_values(file, self.call, fault)
-        notes += wrong or self._check_other_sizes(traced, file, required)
+        notes += wrong or verify.about_ties(file, self.call)
+        notes += [] if wrong else self._check_other_sizes(traced, file, required)
         axes.rename(traced.model, wanted)
         self._close()
         saving.save_final(traced.model, self.path)
