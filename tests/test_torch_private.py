@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from functorch.compile import aot_function, nop
 
 from qatsync import _torch_private as private
 
@@ -37,9 +38,25 @@ def test_tensor_versions():
 
 def test_gradient_hooks():
     x = 2 * torch.zeros(1, requires_grad=True)
-    assert not private.has_gradient_hooks(x)
+    assert not (hooks := private.gradient_hooks(x))
     x.register_hook(print)
-    assert private.has_gradient_hooks(x)
+    x.mul_(2)
+    assert hooks
+    assert not private.gradient_hooks(x.detach())
+
+
+def test_traced_writes():
+    counts = []
+
+    def forward(x):
+        counts.append(private.traced_writes(y := 2 * x))
+        y.data[:1] = 0
+        counts.append(private.traced_writes(y))
+        return y
+
+    aot_function(forward, nop)(torch.ones(2))
+    assert counts[-2] < counts[-1]
+    assert private.traced_writes(torch.ones(2).neg_()) == 0
 
 
 def test_base_of():

@@ -69,8 +69,18 @@ def checkpoint_recomputer(frame: FrameType) -> tuple[Any, str] | None:
     return None
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def gradient_hooks(tensor: torch.Tensor) -> Mapping[int, Any]:
+    """Those on its present values, in a table that shows later ones too and outlasts a write."""
+    if not tensor.requires_grad:
+        return {}
+    tensor.register_hook(print).remove()  # which makes the table
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def traced_writes(tensor: torch.Tensor) -> int:
+    """How often a traced graph has written to it. Unlike its version, this counts ``.data``."""
+    is_functional = type(tensor).__name__ == "FunctionalTensor"
+    return torch._functionalize_mutation_counter(tensor.elem) if is_functional else 0  # type: ignore[attr-defined]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

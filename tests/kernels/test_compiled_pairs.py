@@ -195,9 +195,14 @@ class Doubled(torch.autograd.Function):
         return grad * 2
 
 
+def zero_through_data(y):
+    y.data[:, :2] = 0
+
+
 EVENTS = {
     "an unseen write": lambda y: torch.neg_(y),
     "a write through a view": lambda y: y[:, :2].mul_(2),
+    "an unseen write through data": zero_through_data,
     "a user's function": lambda y: Doubled.apply(y),
 }
 
@@ -259,6 +264,46 @@ def test_a_late_hook_on_what_a_kernel_adds_up_itself_is_called(device, place, ta
     model = Hooked(place).to(device, memory_format=torch.channels_last)
     qatsync.freeze(qatsync.prepare(model, 0.7 * x, target=target), ranges=False)
     assert_like_eager(model, x, backend="aot_eager")
+
+
+class Forward(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.middle, self.stem, self.head = middle, nn.Conv2d(3, 8, 1), nn.Conv2d(8, 3, 1)
+        self.conv = nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        return self.middle(self, F.relu(self.stem(x)))
+
+
+def frozen_before_its_site(m, x):
+    with torch.no_grad():
+        y = m.conv(x)
+    return m.head(F.relu(y)) + m.head(F.silu(m.conv(x)))
+
+
+def added_without_gradients(m, x):
+    y = m.conv(x)
+    with torch.no_grad():
+        y += x
+    return m.head(F.relu(y))
+
+
+def hooked_and_then_written(m, x):
+    out = m.head(F.relu((y := m.conv(x)) + x))
+    if y.requires_grad and torch.__version__ >= "2.14":
+        y.register_hook(_tripled)
+    return torch.cat([out, y.mul_(2)], 1)
+
+
+@pytest.mark.parametrize(
+    "middle", [frozen_before_its_site, added_without_gradients, hooked_and_then_written]
+)
+@pytest.mark.runs("activation._forward")
+def test_gradients_take_the_way_that_they_take_in_eager_mode(device, middle):
+    x = torch.randn(3, 3, 5, 7, device=device).contiguous(memory_format=torch.channels_last)
+    model = Forward(middle).to(device, memory_format=torch.channels_last)
+    assert_like_eager(qatsync.prepare(model, 0.7 * x), x, backend="aot_eager")
 
 
 CASES = {

@@ -344,6 +344,7 @@ def test_the_ops_keep_their_promises_to_the_compiler(device):
     codes, table, _ = kernel_ops.encode(x, None, 0, uint8)
     scales = kernel_ops.round_weight(weight, ratio, None, grid, x.dtype)[1]
     norm = weight, None, ratio, ratio, ratio, ratio
+    bits = torch.randint(256, (128,), dtype=torch.uint8, device=device)
     calls = {
         "encode": (x.t(), ranges, 0, uint8),
         "decode": (codes, table, torch.float16),
@@ -354,8 +355,12 @@ def test_the_ops_keep_their_promises_to_the_compiler(device):
         "integer_linear": (codes, table, weight, None, ratio, None, grid, True, x.dtype, True),
         "fold": (*norm, 1e-3, 7, torch.float16),
         "fold_gradients": (*norm, grad.t(), ratio, 1e-3, 7),
-        "quantize_pixels": (image, ratio[:8], image, ranges, seen, 1, uint8, [0.0, 6.0]),
-        "gate": (image[:, ::2], ranges, seen, [0, 1, 0, 255], 1),
+        "quantize_pixels": (image, ratio[:8], image, ranges, seen, 1, uint8, [0.0, 6.0], 0),
+        "mask_and_sum": (image, image, bits),
+        "mask_twice_and_sum": (image.clone(), image, bits, bits),
+        "gate_codes": (image, ratio[:8], None, ranges, seen, [0, 1, 1], [0, 255]),
+        "gate_codes_backward": (image, image.abs().byte(), bits, ratio.repeat(16), True),
+        "gate": (image[:, ::2], ranges, seen, [0, 1], [0, 255]),
         "gate_backward": (image[:, :4], image[:, ::2], ranges.flatten(), [0, 255]),
     }
     for name, args in calls.items():

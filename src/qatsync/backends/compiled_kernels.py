@@ -72,10 +72,10 @@ def _mask_twice_and_sum(
 
 
 def terms_of(total: Tensor, x: Tensor, bias: Tensor | None, other: Tensor | None) -> Any:
-    """The terms if they still hold, their sum, and what ``sums.any_hooked`` is to look at."""
+    """The terms if they still hold, their sum, and the hooks that going past it would miss."""
     if x is total or not sums.is_unchanged(total):
         return total, None, None, None, []
-    return x, bias, other, total, sums.bypassed(total, x)
+    return x, bias, other, total, sums.hooks_bypassed(total, x)
 
 
 @one_node
@@ -119,7 +119,7 @@ def quantized_residual(
     then left that depends on that site's own op, and the compiler drops it.
     """
     if unrounded is not None and sums.is_unchanged(total) and sums.original_of(x) is not None:
-        terms = unrounded, inner_bias, other, total, sums.bypassed(total, x, unrounded)
+        terms = unrounded, inner_bias, other, total, sums.hooks_bypassed(total, x, unrounded)
         seen = seen_before
     else:
         terms, inner_row = terms_of(total, x, bias, other), None
@@ -142,13 +142,14 @@ class _QuantizedSum(torch.autograd.Function):
         bias: Tensor | None,
         other: Tensor | None,
         total: Tensor | None,
-        bypassed: list[Tensor],
+        hooks: list[sums.Hooks],
         site: tuple[Any, ...],
     ) -> tuple[Tensor, Tensor | None]:
         bias = bias if bias is None else bias.contiguous()
         y, bits, inner_bits = _quantize_pixels(x, bias, other, *site)
+        # The mask that is nearest to the image, and the sum's if that is another.
         ctx.save_for_backward(*((bits, None) if site[-1] is None else (inner_bits, bits)))
-        ctx.bypassed = bypassed
+        ctx.hooks = hooks
         ctx.set_materialize_grads(False)  # zeros would keep an op that nothing reads in the graph
         return y, None if other is None else y.clone()
 
@@ -158,9 +159,8 @@ class _QuantizedSum(torch.autograd.Function):
         if not grads:
             return (None,) * 6
         (bits, sum_bits), (has_bias, has_other) = ctx.saved_tensors, ctx.needs_input_grad[1:3]
-        if sums.any_hooked(ctx.bypassed):
-            grad = _where_set(bits if sum_bits is None else sum_bits, sum(grads[1:], grads[0]))
-            return None, None, None, grad, None, None
+        if any(ctx.hooks):
+            return None, None, None, _traced(grads, bits, sum_bits)[2], None, None
         grad, grad_bias, of_sum = (_by_kernel if has_bias else _traced)(grads, bits, sum_bits)
         return grad, grad_bias, of_sum if has_other else None, None, None, None
 

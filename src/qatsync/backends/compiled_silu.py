@@ -107,18 +107,18 @@ class _SiLUOfSum(torch.autograd.Function):
         bias: Tensor | None,
         other: Tensor | None,
         total: Tensor | None,
-        bypassed: list[Tensor],
+        hooks: list[sums.Hooks],
         sites: tuple[Any, ...],
     ) -> Tensor:
         y, *kept = _gate_codes(x, bias if bias is None else bias.contiguous(), other, *sites)
         ctx.save_for_backward(*kept)
-        ctx.bypassed = bypassed
+        ctx.hooks = hooks
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (codes, bits, slopes), (has_bias, has_other) = ctx.saved_tensors, ctx.needs_input_grad[1:3]
         grad, grad_bias = _gate_codes_backward(as_pixels(grad), codes, bits, slopes, has_bias)
-        if sums.any_hooked(ctx.bypassed):
+        if any(ctx.hooks):
             return None, None, None, grad, None, None
         return grad, grad_bias if has_bias else None, grad if has_other else None, None, None, None

@@ -9,7 +9,7 @@ In the same way, the quantizer of a sum takes over from one that has just rounde
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from qatsync.backends.opaque import is_traced, one_node
 Terms = tuple[Tensor, Tensor | None, Tensor | None]  # an image, a bias, and another image
 # A site's input as an image and a bias, its row, and the kernels' table as it was before.
 Inner = tuple[Tensor, Tensor | None, int, Tensor | None]
+Hooks = Mapping[int, Any]
 _STAMP, _ORIGINAL = "_qatsync_version", "_qatsync_original"
 _GATED = frozenset(["hardswish", "silu"])
 # The ops that write to nothing before their quantizer has run, or tell ``Sums`` when they do.
@@ -31,10 +32,15 @@ def is_channels_last(x: Any) -> bool:
     return type(x) is Tensor and x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
 
 
+def _state(x: Tensor) -> tuple[int, int, bool]:
+    """Terms from one side of a ``no_grad`` would give other gradients than their sum does."""
+    return private.tensor_version(x), private.traced_writes(x), torch.is_grad_enabled()
+
+
 def stamped(x: Tensor) -> Tensor:
-    """Inside a ``one_node``: note the version, for ``is_unchanged``."""
+    """Inside a ``one_node``: note its state, for ``is_unchanged``."""
     if not x.is_inference():  # those have no version
-        vars(x)[_STAMP] = private.tensor_version(x)
+        vars(x)[_STAMP] = _state(x)
     return x
 
 
@@ -46,7 +52,7 @@ def _stamp(total: Tensor) -> None:
 
 def is_unchanged(total: Tensor) -> bool:
     """Inside a ``one_node``: whether it is as it was stamped, and in the same graph."""
-    return vars(total).get(_STAMP) == private.tensor_version(total)
+    return vars(total).get(_STAMP) == _state(total)
 
 
 @one_node
@@ -75,31 +81,30 @@ def original_of(term: Tensor) -> Tensor | None:
     return vars(term).get(_ORIGINAL)
 
 
-def bypassed(total: Tensor, *terms: Tensor) -> list[Tensor]:
-    """The tensors that a gradient misses if it goes straight to these terms of ``total``."""
-    return [total, *(each for each in map(original_of, terms) if each is not None)]
+def hooks_bypassed(total: Tensor, *terms: Tensor) -> list[Hooks]:
+    """Those that a gradient misses if it goes straight to these terms of ``total``.
 
-
-def any_hooked(tensors: list[Tensor]) -> bool:
-    """For backward, since a hook may be put on a tensor long after it was read."""
-    return any(map(private.has_gradient_hooks, tensors))
+    Look at them in backward, since a hook may be put on a tensor long after it was read.
+    """
+    originals = (each for each in map(original_of, terms) if each is not None)
+    return [private.gradient_hooks(each) for each in (total, *originals)]
 
 
 @one_node
-def _twin_if_equal(y: Tensor, twin: Tensor) -> Tensor:
-    return _Twin.apply(y, twin) if _can_bypass(y, twin) else y.clone()
+def _twin_if_unchanged(y: Tensor, twin: Tensor) -> Tensor:
+    return _Twin.apply(y, twin, [private.gradient_hooks(y)]) if _can_bypass(y, twin) else y.clone()
 
 
 class _Twin(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, twin: Tensor) -> Tensor:
-        ctx.y = y
+    def forward(ctx: Any, y: Tensor, twin: Tensor, hooks: list[Hooks]) -> Tensor:
+        ctx.hooks = hooks
         return twin.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         # A hook, which may come after the convolution, has to see the whole gradient.
-        return (grad, None) if private.has_gradient_hooks(ctx.y) else (None, grad)
+        return (grad, None, None) if any(ctx.hooks) else (None, grad, None)
 
 
 class Sums:
@@ -122,7 +127,7 @@ class Sums:
         if (twins := self.twins) is not None:
             self.twins = None
             if kind == "conv":
-                return functools.partial(_read_twin, function, twins[0], _twin_if_equal(*twins))
+                return functools.partial(_read_twin, function, twins[0], _twin_if_unchanged(*twins))
         if kind == "add":
             return functools.partial(self._add, function)
         if kind in _GATED and self.given is not None:
@@ -142,7 +147,7 @@ class Sums:
         if self.made is not None or self.given is not None or self.rounded is not None:
             self.made = self.given = self.rounded = None
 
-    def take_inner(self, term: Tensor, grid: list[int] | None) -> Inner | None:
+    def take_inner(self, term: Tensor, grid: list[int]) -> Inner | None:
         """The site that has made this term, if it was the last one and has this grid."""
         known = self.rounded
         if known is None:
