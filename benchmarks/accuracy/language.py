@@ -93,7 +93,9 @@ def trained(model, text, args, epochs, lr, seed, teacher=None):
 
 def run(args):
     text = read(args, "valid.txt")
-    text, test = text.split(len(text) * 9 // 10) if args.held_out else (text, read(args, "test.txt"))
+    text, test = (
+        text.split(len(text) * 9 // 10) if args.held_out else (text, read(args, "test.txt"))
+    )
     test = test.unfold(0, args.length, args.length)
     start = Logits(transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"))
     start, example, to_export = start.to(DEVICE), test[:2, :16], None
@@ -133,7 +135,7 @@ def main():
     parser.add_argument("--seed", nargs="+", type=int, default=[0])
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
-    parser.add_argument("--held-out", action="store_true", help="test on the last tenth of valid.txt")
+    parser.add_argument("--held-out", action="store_true", help="test on the end of valid.txt")
     parser.add_argument("--export", action="store_true", help="also test qatsync's first ONNX file")
     torch.set_float32_matmul_precision("high")
     run(parser.parse_args())
