@@ -74,7 +74,7 @@ def gradient_hooks(tensor: torch.Tensor) -> Mapping[int, Any]:
     if not tensor.requires_grad:
         return {}
     tensor.register_hook(print).remove()  # which makes the table
-    return tensor._backward_hooks  # type: ignore[return-value]
+    return tensor_hooks(tensor)
 
 
 def traced_writes(tensor: torch.Tensor) -> int:

@@ -17,7 +17,7 @@ from qatsync.backends.opaque import kernels
 from qatsync.backends.triton.layout import channel_tiles
 from qatsync.formats.integer import Integer
 from qatsync.formats.scaled import ActivationFormat
-from tests.kernels.test_compiled import assert_like_eager
+from tests.kernels.test_compiled import Doubled, assert_like_eager
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on NaN
 slow = pytest.mark.slow
@@ -183,16 +183,6 @@ def test_each_convolution_is_followed_by_one_kernel_each_way(device):
     assert not any("qatsync.mask_and_sum" in name for name, _ in calls)
     masks = [node.kwargs for name, node in calls if "qatsync.mask_twice_and_sum" in name]
     assert [mask["twin"] is not None for mask in masks] == [False, True]
-
-
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.abs() * 2
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * 2
 
 
 def zero_through_data(y):

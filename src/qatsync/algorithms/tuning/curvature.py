@@ -28,7 +28,7 @@ _RANK = 128
 _TOKEN_POWER = 0.7
 _LEAST_SHARE = 0.05  # if the model returns few tokens' logits, most have no gradient at all
 
-Call = tuple[str, int, int]  # a layer's name, the batch's seed, and how often it has run on that
+Use = tuple[str, int, int]  # a layer's name, the batch's seed, and how often it has run on that
 
 
 class OutputHessian(NamedTuple):
@@ -40,7 +40,7 @@ class OutputHessian(NamedTuple):
 
 class Curvature(NamedTuple):
     part: Part  # the batches that it was measured on
-    tokens: dict[Call, Tensor]  # what each counts for; 1 on average
+    tokens: dict[Use, Tensor]  # what each counts for; 1 on average
     outputs: dict[str, OutputHessian]
 
 
@@ -70,7 +70,7 @@ class _Gradients(Onlooker):
     def __init__(self, runs: Runs, layers: Collection[str]) -> None:
         super().__init__()
         self._probes: list[Tensor] = []
-        self.tokens: dict[Call, Tensor] = {}
+        self.tokens: dict[Use, Tensor] = {}
         self._runs, self._layers = runs, layers
         self._calls: Counter[tuple[str, int]] = Counter()
         self._sums: dict[str, Tensor] = {}  # the diagonal, and then the sketch's columns
@@ -97,16 +97,16 @@ class _Gradients(Onlooker):
             y.register_hook(partial(self._add, (*key, self._calls[key]), sizes))
         return y
 
-    def _add(self, call: Call, input_sizes: Tensor, gradient: Tensor) -> None:
+    def _add(self, use: Use, input_sizes: Tensor, gradient: Tensor) -> None:
         with torch.autocast(gradient.device.type, enabled=False):
             rows = widened(gradient).reshape(len(input_sizes), -1).nan_to_num(0, 0, 0)
             sizes = rows.norm(dim=1, keepdim=True)
-            self.tokens[call] = _over_mean(_over_mean(sizes ** (2 * _TOKEN_POWER)) + _LEAST_SHARE)
+            self.tokens[use] = _over_mean(_over_mean(sizes ** (2 * _TOKEN_POWER)) + _LEAST_SHARE)
             shares = _over_mean(sizes * input_sizes).sqrt()
             rows = rows * (shares / sizes).nan_to_num(0, 0, 0)
             sketch = rows.T @ (rows @ self._random(rows.shape[1], rows.device).to(rows))
             sums = torch.cat([rows.square().sum(0)[:, None], sketch], 1).to(self._device).double()
-        self._sums[call[0]] = sums.add_(self._sums.get(call[0], 0))
+        self._sums[use[0]] = sums.add_(self._sums.get(use[0], 0))
 
     def _random(self, outputs: int, device: torch.device) -> Tensor:
         """The sketch's directions, which are the same on all workers."""

@@ -145,9 +145,11 @@ class _Writer:
                 "the file takes only the example's shapes: the model needs these, or turns them "
                 "into Python ints, as len(x) does and x.shape[0] does not"
             )
-        wrong = verify.about_values(file, self.call, fault)
-        notes += wrong or verify.about_ties(file, self.call)
-        notes += [] if wrong else self._check_other_sizes(traced, file, required)
+        if wrong := verify.about_values(file, self.call, fault):
+            notes += wrong
+        else:
+            notes += verify.about_ties(file, self.call)
+            notes += self._check_other_sizes(traced, file, required)
         axes.rename(traced.model, wanted)
         self._close()
         saving.save_final(traced.model, self.path)
