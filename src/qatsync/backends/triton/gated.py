@@ -20,13 +20,22 @@ Sites = tuple[Tensor, Tensor | None, int, int, int, int]
 
 
 @triton.jit
+def _gated(
+    x: tl.tensor, gate_grid: tl.tensor, like_ptr: tl.tensor, QMAX: tl.constexpr
+) -> tl.tensor:
+    """The sigmoid, the gate that it rounds to, where that passes the gradient, and the product."""
+    sigmoid = as_stored(tl.sigmoid(x), like_ptr)
+    gate, passes = fake_quantize(sigmoid, gate_grid, QMAX, False)
+    gate = as_stored(gate, like_ptr)
+    return sigmoid, gate, passes, as_stored(x * gate, like_ptr)
+
+
+@triton.jit
 def stages(
     x: tl.tensor, gate_grid: tl.tensor, out_grid: tl.tensor, like_ptr: tl.tensor, QMAX: tl.constexpr
 ) -> tl.tensor:
     """What the gate's site sees, what the product's sees, and the result."""
-    sigmoid = as_stored(tl.sigmoid(x), like_ptr)
-    gate, _ = fake_quantize(sigmoid, gate_grid, QMAX, False)
-    product = as_stored(x * as_stored(gate, like_ptr), like_ptr)
+    sigmoid, _, _, product = _gated(x, gate_grid, like_ptr, QMAX)
     y, _ = fake_quantize(product, out_grid, QMAX, False)
     return sigmoid, product, y
 
@@ -36,10 +45,8 @@ def slope_at(
     x: tl.tensor, gate_grid: tl.tensor, out_grid: tl.tensor, like_ptr: tl.tensor, QMAX: tl.constexpr
 ) -> tl.tensor:
     """The product's derivative, and where its site passes the gradient."""
-    sigmoid = as_stored(tl.sigmoid(x), like_ptr)
-    gate, gate_passes = fake_quantize(sigmoid, gate_grid, QMAX, False)
-    gate = as_stored(gate, like_ptr)
-    _, passes = fake_quantize(as_stored(x * gate, like_ptr), out_grid, QMAX, False)
+    sigmoid, gate, gate_passes, product = _gated(x, gate_grid, like_ptr, QMAX)
+    _, passes = fake_quantize(product, out_grid, QMAX, False)
     return gate + tl.where(gate_passes, x * sigmoid * (1 - sigmoid), 0.0), passes
 
 
