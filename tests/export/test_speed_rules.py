@@ -6,7 +6,7 @@ from torch import nn
 from torchvision import models
 
 import qatsync
-from qatsync.algorithms.speed import for_speed
+from qatsync.algorithms.speed import for_speed, lost_speed
 from tests.export.helpers import Net, assert_lockstep, calibrated, kernels
 
 
@@ -83,3 +83,31 @@ def test_depthwise_layers_whose_channels_cannot_be_padded(is_concatenated):
 @pytest.mark.parametrize("options", [{"target": "tensorrt"}, {"recipe": "int4-weight-only"}])
 def test_the_rules_are_for_onnx_runtimes_integer_kernels(options):
     assert _in_float(_chain(nn.Conv2d(3, 8, 3)), 3, 8, 8, **options) == []
+
+
+def _thin_cnn():
+    return _chain(*(nn.Conv2d(inputs, 16, 3, 2, 1) for inputs in (3, 16, 16)))
+
+
+@pytest.mark.filterwarnings("error:.*no faster than float")
+def test_export_warns_of_a_slow_file_until_it_is_tuned(ship):
+    images = torch.rand(5, 3, 256, 256).split(1)
+    model = calibrated(_thin_cnn(), images[0])
+    ship(model, images[0], warns=["faster with float activations: 0, 2, 4."])
+    qatsync.benchmark(model, images[0], seconds=0.01)
+    with qatsync.disabled(model):
+        ship(model, images[0])
+    qatsync.tune(model, images, float_if_faster=False)
+    assert lost_speed(model) == []
+
+
+@pytest.mark.parametrize(
+    ("build", "size"),
+    [
+        (_thin_cnn, 32),
+        (models.mobilenet_v3_large, 224),
+        (lambda: nn.Sequential(_thin_cnn(), nn.Linear(32, 4096)), 256),
+    ],
+)
+def test_no_warning_if_the_loss_is_tiny_or_other_layers_make_up_for_it(build, size):
+    assert lost_speed(qatsync.prepare(build().eval(), torch.rand(1, 3, size, size))) == []

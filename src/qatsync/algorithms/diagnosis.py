@@ -37,10 +37,9 @@ def _note(model: nn.Module, root: Root, call: Call, real_data: bool) -> str | No
     _told.update((plan.token, kind) for kind in new)
     added = overrides.lifting(plan, to_float=[*(ruin.sites if ruin else ()), *fixed])
     mend = overrides.as_expression(overrides.with_overrides(plan.recipe, added))
-    is_tuned = plan.pinned or plan.recipe is not root._qatsync.given_recipe
     tune = (
         "give qatsync.tune a larger budget"
-        if is_tuned
+        if root._qatsync.is_tuned
         else "call qatsync.tune in place of calibrate"
     )
     return f"{' '.join(new.values())} To mend it, {tune}, or prepare the model with {mend}"

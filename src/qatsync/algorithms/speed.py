@@ -11,6 +11,12 @@ from qatsync.capture.graph import Key, module_of
 from qatsync.formats.recipe import Recipe
 from qatsync.ops.layers import Conv
 from qatsync.planning.plan import Plan
+from qatsync.runtime.notices import some
+from qatsync.runtime.state import Root
+
+# The rules flatter float in thin layers, so a warning needs a margin: a share of the float time,
+# and a number of multiply-adds that takes about 0.1 ms.
+_CLEAR_SHARE, _CLEAR_LOSS = 0.25, 5e6
 
 
 def for_speed(plan: Plan, float_if_faster: bool) -> tuple[Recipe, list[str]]:
@@ -20,6 +26,24 @@ def for_speed(plan: Plan, float_if_faster: bool) -> tuple[Recipe, list[str]]:
     modules = sorted({module_of(key.path) for key in slow} - others)
     added = overrides.with_float_activations(plan, modules)
     return replace(overrides.with_overrides(plan.recipe, added), placement=2), modules
+
+
+def lost_speed(root: Root) -> list[str]:
+    """A warning if slow integer kernels undo the others' gain, and ``tune`` has not had its say."""
+    state = root._qatsync
+    if state.quantizer is None or state.is_tuned:
+        return []
+    # The rules are for convolutions, so other layers are taken to gain all of their time.
+    nodes = state.plan.graph.nodes.values()
+    margin = sum(node.macs * (_CLEAR_SHARE if isinstance(node.op, Conv) else 1) for node in nodes)
+    if _Costs(state.plan).with_float(set()) < max(margin, _CLEAR_LOSS):
+        return []
+    layers = sorted({module_of(key.path) for key in _slow_layers(state.plan)})
+    return [
+        "this file is likely to be little or no faster than float, since some layers are faster "
+        f"with float activations: {some(layers)}. Call qatsync.tune in place of calibrate, which "
+        "has them compute in float. qatsync.benchmark times the file."
+    ]
 
 
 def _slow_layers(plan: Plan) -> set[Key]:

@@ -6,6 +6,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from qatsync._examples import as_call
 from qatsync._imports import EXPORTER_NEEDS, require
 from qatsync.algorithms.diagnosis import lost_accuracy
+from qatsync.algorithms.speed import lost_speed
 from qatsync.exporters import sharded
 from qatsync.exporters.held_state import held_state_kept
 from qatsync.runtime.changes import check_layers
@@ -90,7 +92,8 @@ def export(
         with held_state_kept(whole):
             return lost_accuracy(whole, as_call(example))
 
-    for note in sharded.written(model, lambda whole: write(whole, example, Path(path)), check):
+    notes = sharded.written(model, lambda whole: write(whole, example, Path(path)), check)
+    for note in chain(notes, *map(lost_speed, roots(model))):
         warnings.warn(f"qatsync: {note}", stacklevel=2)
     return Path(path)
 

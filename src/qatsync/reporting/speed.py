@@ -128,7 +128,9 @@ def benchmark(
         paths = [Path(scratch, name, f"model{suffix}") for name in ("float", "quantized")]
         for path in paths:
             path.parent.mkdir()
-        export(model, example, paths[1], **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*no faster than float")  # a guess at the result
+            export(model, example, paths[1], **options)
         with disabled(model), warnings.catch_warnings(action="ignore"):  # they would be the same
             export(model, example, paths[0], **options)
         sizes = [sum(file.stat().st_size for file in path.parent.iterdir()) for path in paths]

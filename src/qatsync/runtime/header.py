@@ -33,7 +33,7 @@ def header_of(root: Root) -> dict[str, Any]:
         "clips": _sizes(plan.clips),
         "formats": formats,
     }
-    if not (plan.pinned or plan.factors) and plan.recipe is root._qatsync.given_recipe:
+    if not root._qatsync.is_tuned:
         return header
     recipe = recipe_file.to_json(plan.recipe)
     return header | {"version": 2, "recipe": recipe} | stretches_of(plan)

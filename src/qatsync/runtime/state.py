@@ -31,6 +31,11 @@ class State(Shared):
     frozen_ranges: bool = False
     frozen_batch_norm: bool = False
 
+    @property
+    def is_tuned(self) -> bool:
+        plan = self.plan
+        return bool(plan.pinned or plan.factors) or plan.recipe is not self.given_recipe
+
 
 class Registration(Protocol):
     def before_forward(self) -> None:
