@@ -43,12 +43,17 @@ def untouched(model: nn.Module) -> Iterator[None]:
         for held, before in containers:
             held.clear()
             (held.extend if isinstance(held, list) else held.update)(before)
-        with torch.no_grad():
-            for buffer, value in buffers:
-                if buffer.shape != value.shape:
-                    buffer.resize_(value.shape)
-                if not buffer.is_inference() and not torch.equal(buffer, value):
-                    buffer.copy_(value)
+        put_back(buffers)
+
+
+@torch.no_grad()
+def put_back(copies: list[tuple[Tensor, Tensor]]) -> None:
+    """Give each tensor its copy's values. One that has them keeps its version, for autograd."""
+    for tensor, values in copies:
+        if not tensor.is_inference() and not torch.equal(tensor, values):
+            if tensor.shape != values.shape:
+                tensor.resize_(values.shape)
+            tensor.copy_(values)
 
 
 def _has_values(tensor: Tensor) -> bool:

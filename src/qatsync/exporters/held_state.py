@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qatsync._trees import is_record, tensors_within
+from qatsync.capture.preserve import put_back
 
 # These keep the walk out of the data sets and loggers that a model's trainer leads to.
 _DEEPEST = 5
@@ -44,9 +45,7 @@ class HeldState:
             changed = list(map(id, now)) != list(map(id, before))
             if changed and (is_own or tensors_within([now, before])):
                 _refill(container, before)
-        for tensor, values in self._tensors:
-            if not tensor.is_inference() and not torch.equal(tensor, values):
-                tensor.resize_as_(values).copy_(values)
+        put_back(self._tensors)
 
 
 @contextmanager
