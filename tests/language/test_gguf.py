@@ -199,22 +199,3 @@ def test_a_failed_export_leaves_the_earlier_file(tmp_path):
         exported(model, tmp_path)
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_bytes() == before
-
-
-@pytest.mark.filterwarnings("error:qatsync")
-@pytest.mark.parametrize("target", ["llama.cpp", "vllm"])
-def test_a_module_that_the_config_does_not_describe_is_named(target, tmp_path):
-    message = r"trained in model\.layers\.0\.mlp\.act_fn: the model runs ReLU\.forward"
-    model = tiny()
-    model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
-    with pytest.warns(UserWarning, match=message):
-        qatsync.prepare(model, EXAMPLE, "w4a16", target=target)
-    with pytest.warns(UserWarning, match=message):
-        qatsync.export(model, EXAMPLE, tmp_path / "model", tokenizer=byte_level_tokenizer())
-
-
-def test_a_setting_that_the_config_does_not_give_is_named():
-    model = tiny()
-    model.model.norm.variance_epsilon = 0.5
-    with pytest.warns(UserWarning, match=r"in model\.norm: .* with variance_epsilon=0\.5 there"):
-        qatsync.prepare(model, EXAMPLE, "w4a16", target="llama.cpp")

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qatsync.exporters.own_code import about_own_code
 from qatsync.ops import adapters
 from qatsync.ops.weight_sources import Stored, WeightSource, attribute
 from qatsync.runtime.state import only_root
 from qatsync.runtime.weights import QuantizedWeight, quantized_weights
 from qatsync.targets.language import LanguageTarget, Layout
-from qatsync.targets.rebuilding import about_replaced, check_shapes, rebuilt
+from qatsync.targets.rebuilding import check_shapes, rebuilt
+from qatsync.targets.replaced import about_replaced
 
 Named = Iterator[tuple[str, Tensor | QuantizedWeight]]
 
@@ -33,7 +35,7 @@ def layout_of(root: Any) -> Layout:
 
 def notes_on(root: Any) -> list[str]:
     """A file without a graph is never run here, so only the config can be checked."""
-    return about_replaced(root, rebuilt(root))
+    return [*about_replaced(root, rebuilt(root)), *about_own_code(root)]
 
 
 def check_tokenizer(tokenizer: Any) -> None:

@@ -13,7 +13,8 @@ from qatsync.ops.base import WeightedOp
 from qatsync.ops.sites import OpPlan
 from qatsync.ops.weight_sources import Stacked, Stored, transposed_key
 from qatsync.targets.base import Target
-from qatsync.targets.rebuilding import about_replaced, check_shapes, rebuilt, shapes_of
+from qatsync.targets.rebuilding import check_shapes, rebuilt, shapes_of
+from qatsync.targets.replaced import about_replaced
 
 SMALLEST_GROUP = 32
 # How each reason starts for which a layer stays in float against the recipe.

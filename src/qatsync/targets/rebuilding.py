@@ -11,10 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatsync.capture.survey import module_info
-from qatsync.distributed import shards
-from qatsync.ops import adapters
-
 
 def loaded_class(model: nn.Module) -> type[Any]:
     """Without subclasses that keep their base's forward, as FSDP's does: no loader knows them."""
@@ -87,37 +83,10 @@ def check_shapes(found: Mapping[str, tuple[int, ...]], expected: nn.Module) -> N
             )
 
 
-def about_replaced(model: nn.Module, skeleton: nn.Module) -> list[str]:
-    """The warning for modules that no shape gives away, such as another activation function."""
-    own, wanted = _forwards(model), _forwards(skeleton)
-    names = [name for name in own if own[name] != wanted.get(name, own[name])]
-    if not names:
-        return []
-    first, more = names[0], f" and {len(names) - 1} more modules" if names[1:] else ""
-    return [
-        f"a loader builds the model from its config, so the file may not compute what was trained "
-        f"in {first}{more}: the model runs {own[first]} there, and the config gives "
-        f"{wanted[first]}. Change the config with the modules."
-    ]
-
-
-def _forwards(model: nn.Module) -> dict[str, str]:
-    """What each module runs in eval mode. A wrapper gives way to the module inside it."""
-    found = {}
-    for name, module in model.named_modules():
-        module = nn.Identity() if isinstance(module, nn.Dropout) else adapters.inner(module)
-        found[shards.key_prefix(name).removesuffix(".")] = _described(module)
-    return found
-
-
-def _described(module: nn.Module) -> str:
-    """With its constants, such as a norm's epsilon. Other integers are sizes, or caches'."""
-    settings = [
-        f"{key}={value}"
-        for key, value in sorted(vars(module).items())
-        if (type(value) is float and "drop" not in key) or (key == "sliding_window" and value)
-    ]
-    return module_info(module).kind + (f" with {', '.join(settings)}" if settings else "")
+def mark_uninitialized(skeleton: Any) -> Any:
+    for module in skeleton.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    return skeleton
 
 
 def read_by_initializers(skeleton: Any) -> frozenset[str]:
@@ -127,8 +96,7 @@ def read_by_initializers(skeleton: Any) -> frozenset[str]:
     """
     names = {m: name for name, m in skeleton.named_modules() if isinstance(m, nn.Linear)}
     weights = {module: module.weight for module in names}
-    for module in skeleton.modules():
-        vars(module).pop("_is_hf_initialized", None)
+    mark_uninitialized(skeleton)
     for module in names:
         del module.weight
     read: set[str] = set()
