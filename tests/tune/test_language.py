@@ -4,11 +4,13 @@ import peft
 import pytest
 import torch
 import transformers
+from torch import nn
 
 import qatsync
 from qatsync.algorithms.output_error import output_error
 from qatsync.algorithms.tuning import curvature
 from qatsync.algorithms.tuning.views import View
+from tests.export.helpers import Net
 from tests.language.helpers import EXAMPLE, VOCABULARY, error, logits, tiny
 from tests.tune.helpers import assert_same_state, codes, with_outliers
 
@@ -117,13 +119,29 @@ def test_dead_channels_of_a_hidden_state_do_not_outweigh_the_logits():
         view = View(exact, vocabularies)
         return output_error([view(other)], [view(exact)]).size
 
-    assert largest_error({4096}) < 0.01 < 0.3 < largest_error(())
+    assert largest_error({4096: 64}) < 0.01 < 0.3 < largest_error({})
+
+
+@pytest.mark.parametrize("length", [16, 32])  # 32 is also the hidden width
+def test_the_small_output_of_a_second_head_counts_beside_the_logits(length):
+    def forward(net, ids):
+        hidden = net.body(net.table(ids)).relu()
+        return net.head(hidden), net.side(hidden.mT)
+
+    layers = {"table": nn.Embedding(4096, 32), "body": nn.Linear(32, 32)}
+    plain = Net(forward, **layers, head=nn.Linear(32, 4096), side=nn.Conv1d(32, 2, 1)).eval()
+    plain.side.weight.data[0] *= 1000
+    *batches, unseen = torch.randint(4096, (44, length)).split(4)
+    model = qatsync.prepare(copy.deepcopy(plain), unseen)
+    qatsync.tune(model, batches, float_if_faster=False, progress=False)
+    score, exact = (each(unseen)[1][:, 1] for each in (model, plain))
+    assert (score - exact).norm() < 0.05 * exact.norm()
 
 
 def test_a_language_models_error_is_its_kl_divergence():
     exact = 8 * torch.randn(2, 5, 10 * VOCABULARY).double()
     other = exact + 0.01 * torch.randn_like(exact) + 5
-    view = View({"": exact}, {exact.shape[-1]})
+    view = View({"": exact}, {exact.shape[-1]: 64})
     squared = (view({"": other})[""] - view({"": exact})[""]).square().sum().item()
     divergence = qatsync.distillation_loss(other, exact).item()
     assert squared / 10 == pytest.approx(2 * divergence, rel=0.03)

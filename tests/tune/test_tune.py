@@ -139,7 +139,7 @@ def test_a_model_that_returns_no_float_tensor_is_judged_by_its_last_layers(resul
     assert "Evened out" in str(tuning)
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(4096, {4096}), (50, set())])
+@pytest.mark.parametrize(("rows", "expected"), [(4096, {4096: 8}), (50, {})])
 def test_a_wide_output_is_logits_only_if_it_scores_an_embeddings_rows(rows, expected):
     model = nn.Sequential(nn.Embedding(rows, 8), nn.Linear(8, 4096))
     assert vocabularies(qatsync.prepare(model, torch.arange(4))) == expected

@@ -1,6 +1,6 @@
 """The part of a model's outputs that ``tune`` measures errors on."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from torch import Tensor, nn
 
@@ -17,31 +17,31 @@ _MOST_VALUES = 2**20  # of one output of one batch
 class View:
     """What counts of one batch's outputs, as a linear function of them."""
 
-    def __init__(self, exact: Outputs, vocabularies: Collection[int]) -> None:
+    def __init__(self, exact: Outputs, vocabularies: Mapping[int, int]) -> None:
+        widths = {vocabularies[x.shape[-1]] for x in exact.values() if _is_logits(x, vocabularies)}
         self._parts = {
-            name: (x.shape, _view_of(x.detach(), vocabularies)) for name, x in exact.items()
+            name: (x.shape, _view_of(x.detach(), vocabularies, widths)) for name, x in exact.items()
         }
-        # Beside logits, a hidden state's small channels are dead ones, and no outputs of their own.
-        self._is_flat = any(_is_logits(x, vocabularies) for x in exact.values())
 
     def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
         return {
-            name: view(outputs[name]).flatten() if self._is_flat else view(outputs[name])
+            name: view(outputs[name])
             for name, (shape, view) in self._parts.items()
             if name in outputs and outputs[name].shape == shape
         }
 
 
-def vocabularies(root: Root) -> set[int]:
-    """The widths of a language model's logits: a last layer scores the rows of an embedding.
+def vocabularies(root: Root) -> dict[int, int]:
+    """The widths of a language model's logits, each with that of the states that they score.
 
+    A last layer makes logits if it has an output for each row of an embedding.
     Width alone would also fit a decoder's pixels, or the hidden states of a large model.
     """
     graph = root._qatsync.plan.graph
     tokens = {each.num_embeddings for each in root.modules() if isinstance(each, nn.Embedding)}
     shapes = (node.weight_shape or () for key, node in graph.nodes.items() if key in graph.ends)
-    widths = {size for shape in shapes if len(shape) == 2 for size in shape}
-    return {size for size in widths & tokens if size >= _SMALLEST_VOCABULARY}
+    pairs = (pair for shape in shapes if len(shape) == 2 for pair in (shape, shape[::-1]))
+    return {size: width for size, width in pairs if size in tokens and size >= _SMALLEST_VOCABULARY}
 
 
 def last_layers(plan: Plan) -> list[str]:
@@ -59,9 +59,19 @@ def _is_logits(x: Tensor, vocabularies: Collection[int]) -> bool:
     return x.dim() > 1 and x.shape[-1] in vocabularies
 
 
-def _view_of(exact: Tensor, vocabularies: Collection[int]) -> Callable[[Tensor], Tensor]:
+def _view_of(
+    exact: Tensor, vocabularies: Collection[int], hidden_widths: Collection[int]
+) -> Callable[[Tensor], Tensor]:
     if _is_logits(exact, vocabularies):
         return _likely_tokens(exact)
+    sample = _sample_of(exact)
+    if exact.dim() > 2 and exact.shape[-1] in hidden_widths:
+        # A hidden state's small channels are dead ones, and no outputs of their own.
+        return lambda x: sample(x).unsqueeze(-1)
+    return sample
+
+
+def _sample_of(exact: Tensor) -> Callable[[Tensor], Tensor]:
     if exact.numel() <= _MOST_VALUES:
         return lambda x: x
     longest = max(range(exact.dim()), key=exact.size)
@@ -79,6 +89,6 @@ def _likely_tokens(exact: Tensor) -> Callable[[Tensor], Tensor]:
 
     def view(x: Tensor) -> Tensor:
         x = widened(x.gather(-1, tokens)).where(chances > 0, 0.0)
-        return (x - (x * chances).sum(-1, keepdim=True)) * chances.sqrt()
+        return ((x - (x * chances).sum(-1, keepdim=True)) * chances.sqrt()).flatten()
 
     return view
