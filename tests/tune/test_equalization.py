@@ -176,6 +176,14 @@ def test_a_loss_that_needs_targets_keeps_its_value(has_targets, only_equalizing)
     assert torch.equal(qatsync.unprepare(model).train()(*test), plain.train()(*test))
 
 
+@pytest.mark.filterwarnings("error:qatsync")
+def test_single_samples_do_not_trip_a_batch_norm(only_equalizing):
+    layers = nn.LayerNorm(32), nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4)
+    with_outliers(layers[0], [layers[1]])
+    _, result = tuned(nn.Sequential(*layers).eval(), features(20).split(1), **NO_LIFTS)
+    assert "rescales the channels which come out of 0" in str(result)
+
+
 def test_the_features_before_a_head_keep_their_values(only_equalizing):
     plain = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 8)).eval()
     with_outliers(plain[0], [plain[1]])

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qatsync import _torch_private as private
 from qatsync.algorithms.output_error import Outputs
 from qatsync.algorithms.trials import culprits
 from qatsync.algorithms.tuning import matrices
@@ -207,7 +208,9 @@ def _in_both_modes(runs: Runs, scaling: _Scaling) -> Outputs:
 def _in_training(runs: Runs, scaling: _Scaling) -> Outputs:
     sample = runs.sample(0)
     with untouched(runs.model), modes_kept(runs.model):
-        runs.model.train()
+        for module in runs.model.train().modules():
+            if isinstance(module, private.BatchNorm):  # a live one refuses a single sample
+                module.eval()
         try:
             return {name: x.clone() for name, x in runs.one(sample, scaling).items()}
         finally:
