@@ -169,6 +169,7 @@ def test_a_loaded_model_keeps_its_sites_when_its_mode_changes(tmp_path):
         model(**EXAMPLE)
     before = logits(model)
     assert torch.equal(logits(model.train()), before)
+    assert qatsync.unprepare(model).use_kernels
 
 
 def test_a_prepare_that_fails_leaves_hub_kernels_on(tmp_path):

@@ -28,6 +28,8 @@ from qatsync.runtime.method import Method
 from qatsync.runtime.quantizer import factors_in
 from qatsync.runtime.state import MARK, Root, is_prepared
 
+_HAD_KERNELS = "_kernels_before_qatsync"
+
 
 def is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "get_output_embeddings") and hasattr(
@@ -37,7 +39,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 @contextmanager
 def hub_kernels_off(model: nn.Module) -> Iterator[None]:
-    """For good, unless the block raises.
+    """Until ``unprepare``, unless the block raises.
 
     They hide ops, and transformers sets their modules' ``forward`` anew at each ``train()``.
     """
@@ -45,9 +47,16 @@ def hub_kernels_off(model: nn.Module) -> Iterator[None]:
         for module in filter(is_pretrained, model.modules()):
             if getattr(module, "use_kernels", False):
                 module.use_kernels = False  # type: ignore[assignment]
-                undo.callback(setattr, module, "use_kernels", True)
+                vars(module)[_HAD_KERNELS] = True
+                undo.callback(hub_kernels_on, module)
         yield
         undo.pop_all()
+
+
+def hub_kernels_on(module: Any) -> None:
+    """If ``prepare`` turned them off."""
+    if vars(module).pop(_HAD_KERNELS, False):
+        module.use_kernels = True
 
 
 def save_pretrained(

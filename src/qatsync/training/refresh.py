@@ -11,7 +11,7 @@ from qatsync.ops import adapters
 from qatsync.planning.matching import changed_modules, matching_rows
 from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
-from qatsync.runtime import patching, replanning
+from qatsync.runtime import hugging_face, patching, replanning
 from qatsync.runtime.notices import some
 from qatsync.runtime.state import MARK, Root, check_idle, is_prepared, only_root, roots
 from qatsync.training import agreement, hooks
@@ -139,7 +139,7 @@ def unprepare(model: Model) -> Model:
         patching.unpatch(root)
         hooks.forget(root)
         _remove_state(root)
-    return model
+    return model.apply(hugging_face.hub_kernels_on)
 
 
 def _remove_state(root: Root) -> None:
