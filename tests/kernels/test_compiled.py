@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 
 import qatsync
-from qatsync.backends import compiled_kernels, dispatch, sums
+from qatsync.backends import compiled_kernels, dispatch, stamps
 from qatsync.backends.opaque import kernels
 from qatsync.backends.triton.layout import channel_tiles
 from qatsync.formats.integer import Integer
@@ -102,7 +102,7 @@ def test_a_sums_values_and_gradients(device, dtype, monkeypatch, by_reference, c
     ranges, seen = torch.tensor([[[0.0, 2.0]], [[-9.0, -9.0]]], device=device)
     pending, fmt = seen.clone(), ActivationFormat(Integer(0, 255))
     total = x + leaves[1].view(-1, 1, 1) + other
-    sums.stamped(total)
+    stamps.stamped(total)
     y = compiled_kernels.quantized_sum(total, *leaves, ranges, seen, 0, [0, 255, 0], [0.0, 6.0])
     expected = by_reference(dispatch.activation, total, ranges, pending, 0, fmt, (0.0, 6.0))
     assert torch.equal(y, expected)

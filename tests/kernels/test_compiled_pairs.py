@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import qatsync
-from qatsync.backends import compiled_kernels, compiled_silu, dispatch, sums
+from qatsync.backends import compiled_kernels, compiled_silu, dispatch, stamps
 from qatsync.backends.opaque import kernels
 from qatsync.backends.triton.layout import channel_tiles
 from qatsync.formats.integer import Integer
@@ -73,8 +73,8 @@ def test_a_residuals_values_and_gradients(
     term = by_reference(dispatch.activation, biased, ranges, pending, 0, fmt)
     total = term + other
     expected = by_reference(dispatch.activation, total, ranges, pending, 1, fmt, (0.0, 6.0))
-    sums.stamped(total)
-    vars(term)[sums._ORIGINAL] = term
+    stamps.stamped(total)
+    vars(term)[stamps._ORIGINAL] = term
     site, inner = (ranges, spoiled, 1, grid, [0.0, 6.0]), (x, bias, 0, before)
     y, twin, seen = compiled_kernels.quantized_residual(total, term, None, other, *site, *inner)
     assert_same([y, twin, seen], [expected, expected, pending])
@@ -89,7 +89,7 @@ def silus(x, other, bias, ranges, grid):
     leaves = [each.requires_grad_() for each in (x, other, bias)]
     total, fmt = x + bias.view(-1, 1, 1) + other, ActivationFormat(Integer(*grid))
     seen, pending = torch.full((2, 3, 2), -math.inf, device=x.device)
-    sums.stamped(total)
+    stamps.stamped(total)
     y = compiled_silu.silu_of_sum(total, x, bias, other, ranges, seen, [0, 1, 2], grid)
     rounded = dispatch.activation(total, ranges, pending, 0, fmt)
     expected = dispatch.fused_silu(rounded, ranges, pending, (1, 2), fmt, False, None)

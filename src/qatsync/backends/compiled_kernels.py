@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qatsync import _torch_private as private
-from qatsync.backends import kernel_ops, sums
+from qatsync.backends import kernel_ops, stamps
 from qatsync.backends.opaque import kernel_op, kernels, one_node
 
 
@@ -73,9 +73,9 @@ def _mask_twice_and_sum(
 
 def terms_of(total: Tensor, x: Tensor, bias: Tensor | None, other: Tensor | None) -> Any:
     """The terms if they still hold, their sum, and the hooks that going past it would miss."""
-    if x is total or not sums.is_unchanged(total):
+    if x is total or not stamps.is_unchanged(total):
         return total, None, None, None, []
-    return x, bias, other, total, sums.hooks_bypassed(total, x)
+    return x, bias, other, total, stamps.hooks_bypassed(total, x)
 
 
 @one_node
@@ -93,7 +93,7 @@ def quantized_sum(
     """``dispatch.activation`` of a channels-last image, which was ``x + bias + other``."""
     site = ranges, seen, row, grid, clamp, None
     y, _ = _QuantizedSum.apply(*terms_of(total, x, bias, other), site)
-    return sums.stamped(y)
+    return stamps.stamped(y)
 
 
 @one_node
@@ -118,14 +118,14 @@ def quantized_residual(
     again, and goes on from the table as it was before. Unless ``x`` has other readers, nothing is
     then left that depends on that site's own op, and the compiler drops it.
     """
-    if unrounded is not None and sums.is_unchanged(total) and sums.original_of(x) is not None:
-        terms = unrounded, inner_bias, other, total, sums.hooks_bypassed(total, x, unrounded)
+    if unrounded is not None and stamps.is_unchanged(total) and stamps.original_of(x) is not None:
+        terms = unrounded, inner_bias, other, total, stamps.hooks_bypassed(total, x, unrounded)
         seen = seen_before
     else:
         terms, inner_row = terms_of(total, x, bias, other), None
     seen = None if seen is None else seen.clone()
     y, twin = _QuantizedSum.apply(*terms, (ranges, seen, row, grid, clamp, inner_row))
-    results = [sums.stamped(y), y.clone() if twin is None else twin]
+    results = [stamps.stamped(y), y.clone() if twin is None else twin]
     return results if seen is None else [*results, seen]
 
 
@@ -142,7 +142,7 @@ class _QuantizedSum(torch.autograd.Function):
         bias: Tensor | None,
         other: Tensor | None,
         total: Tensor | None,
-        hooks: list[sums.Hooks],
+        hooks: list[stamps.Hooks],
         site: tuple[Any, ...],
     ) -> tuple[Tensor, Tensor | None]:
         bias = bias if bias is None else bias.contiguous()
@@ -199,7 +199,7 @@ class _EndHistory(torch.autograd.Function):
 @one_node
 def overwritten(x: Tensor, y: Tensor) -> Tensor:
     """``x.copy_(y)``, whose own backward would send zeros through all that made the sum ``x``."""
-    if sums.is_unchanged(x) and private.base_of(x) is x:
+    if stamps.is_unchanged(x) and private.base_of(x) is x:
         # Inside the Function, the compiler would take the copy for one that autograd is not to see.
         x = _EndHistory.apply(x)
-    return sums.stamped(x.copy_(y))
+    return stamps.stamped(x.copy_(y))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatsync.backends import sums
+from qatsync.backends import stamps
 from qatsync.backends.compiled_kernels import as_pixels, bits_for, image_and_bias_like, terms_of
 from qatsync.backends.opaque import kernel_op, kernels, one_node
 from qatsync.backends.triton.layout import dense
@@ -107,7 +107,7 @@ class _SiLUOfSum(torch.autograd.Function):
         bias: Tensor | None,
         other: Tensor | None,
         total: Tensor | None,
-        hooks: list[sums.Hooks],
+        hooks: list[stamps.Hooks],
         sites: tuple[Any, ...],
     ) -> Tensor:
         y, *kept = _gate_codes(x, bias if bias is None else bias.contiguous(), other, *sites)

@@ -112,9 +112,7 @@ def fused_silu(
         return x.copy_(y) if in_place else y
     if not is_dense(x):
         return None
-    return kernels("gated").silu(
-        x, (ranges, pending, *rows, fmt.number.qmin, fmt.number.qmax), in_place
-    )
+    return kernels("gated").silu(x, (ranges, pending, *rows, *_ends(fmt)), in_place)
 
 
 def rounded_silu(

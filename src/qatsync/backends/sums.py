@@ -3,26 +3,23 @@
 A compiler fuses nothing into a kernel of ours. So a quantizer that comes straight after a
 convolution's bias, or a residual add, takes their terms and adds them itself. The sum is traced
 too, and is dropped unless something else reads it. Terms last for one op, and only while nothing
-writes to the sum. Dynamo hides some ops from a mode, so the later stages check the sum's version.
+writes to the sum.
 
 In the same way, the quantizer of a sum takes over from one that has just rounded a term of it.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qatsync import _torch_private as private
-from qatsync.backends.opaque import is_traced, one_node
+from qatsync.backends import stamps
 
 Terms = tuple[Tensor, Tensor | None, Tensor | None]  # an image, a bias, and another image
 # A site's input as an image and a bias, its row, and the kernels' table as it was before.
 Inner = tuple[Tensor, Tensor | None, int, Tensor | None]
-Hooks = Mapping[int, Any]
-_STAMP, _ORIGINAL = "_qatsync_version", "_qatsync_original"
 _GATED = frozenset(["hardswish", "silu"])
 # The ops that write to nothing before their quantizer has run, or tell ``Sums`` when they do.
 _READERS = _GATED | {"add", "conv", "hardtanh", "relu"}
@@ -30,81 +27,6 @@ _READERS = _GATED | {"add", "conv", "hardtanh", "relu"}
 
 def is_channels_last(x: Any) -> bool:
     return type(x) is Tensor and x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
-
-
-def _state(x: Tensor) -> tuple[int, int, bool]:
-    """Terms from one side of a ``no_grad`` would give other gradients than their sum does."""
-    return private.tensor_version(x), private.traced_writes(x), torch.is_grad_enabled()
-
-
-def stamped(x: Tensor) -> Tensor:
-    """Inside a ``one_node``: note its state, for ``is_unchanged``."""
-    if not x.is_inference():  # those have no version
-        vars(x)[_STAMP] = _state(x)
-    return x
-
-
-@one_node
-def _stamp(total: Tensor) -> None:
-    if is_traced(total):  # with real tensors, no later stage is left to drop what is not read
-        stamped(total)
-
-
-def is_unchanged(total: Tensor) -> bool:
-    """Inside a ``one_node``: whether it is as it was stamped, and in the same graph."""
-    return vars(total).get(_STAMP) == _state(total)
-
-
-@one_node
-def _image_and_bias(total: Tensor, x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    if not is_unchanged(total):
-        return total.clone(), torch.zeros_like(bias)
-    image = x.clone()
-    vars(image)[_ORIGINAL] = total
-    return image, bias.clone()
-
-
-def _can_bypass(x: Tensor, by: Tensor) -> bool:
-    return is_traced(x) and is_unchanged(x) and by.requires_grad == x.requires_grad
-
-
-@one_node
-def _copy_of_term(x: Tensor) -> Tensor:
-    copy = x.clone()
-    if _can_bypass(x, copy):
-        vars(copy)[_ORIGINAL] = x
-    return copy
-
-
-def original_of(term: Tensor) -> Tensor | None:
-    """Inside a ``one_node``: the model's tensor that this stands for, unless that had changed."""
-    return vars(term).get(_ORIGINAL)
-
-
-def hooks_bypassed(total: Tensor, *terms: Tensor) -> list[Hooks]:
-    """Those that a gradient misses if it goes straight to these terms of ``total``.
-
-    Look at them in backward, since a hook may be put on a tensor long after it was read.
-    """
-    originals = (each for each in map(original_of, terms) if each is not None)
-    return [private.gradient_hooks(each) for each in (total, *originals)]
-
-
-@one_node
-def _twin_if_unchanged(y: Tensor, twin: Tensor) -> Tensor:
-    return _Twin.apply(y, twin, [private.gradient_hooks(y)]) if _can_bypass(y, twin) else y.clone()
-
-
-class _Twin(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, twin: Tensor, hooks: list[Hooks]) -> Tensor:
-        ctx.hooks = hooks
-        return twin.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        # A hook, which may come after the convolution, has to see the whole gradient.
-        return (grad, None, None) if any(ctx.hooks) else (None, grad, None)
 
 
 class Sums:
@@ -127,7 +49,9 @@ class Sums:
         if (twins := self.twins) is not None:
             self.twins = None
             if kind == "conv":
-                return functools.partial(_read_twin, function, twins[0], _twin_if_unchanged(*twins))
+                return functools.partial(
+                    _read_twin, function, twins[0], stamps.twin_if_unchanged(*twins)
+                )
         if kind == "add":
             return functools.partial(self._add, function)
         if kind in _GATED and self.given is not None:
@@ -160,7 +84,7 @@ class Sums:
     ) -> None:
         """The site in ``row`` has made ``y`` from ``x``, which has no second image as a term."""
         image, bias, _ = terms
-        image, bias = (x.clone(), None) if bias is None else _image_and_bias(x, image, bias)
+        image, bias = (x.clone(), None) if bias is None else stamps.image_and_bias(x, image, bias)
         self.rounded = y, grid, (image, bias, row, before)
 
     def note_twins(self, y: Tensor, twin: Tensor) -> None:
@@ -177,7 +101,7 @@ class Sums:
         return self._made(total, (x, bias, None)) if is_channels_last(x) else total
 
     def _made(self, total: Tensor, terms: Terms) -> Tensor:
-        _stamp(total)
+        stamps.stamp_if_traced(total)
         self.made = total, terms
         return total
 
@@ -195,13 +119,13 @@ class Sums:
         x, other = args[::-1] if last is not None and last[0] is args[1] else args
         # The add may overwrite either. The compiler drops these copies.
         is_rounded = rounded is not None and rounded[0] is x
-        terms: Terms = _copy_of_term(x) if is_rounded else x.clone(), None, other.clone()
+        terms: Terms = stamps.copy_of_term(x) if is_rounded else x.clone(), None, other.clone()
         if rounded is not None and is_rounded:
             self.rounded = terms[0], rounded[1], rounded[2]
         if known is not None and known[0] is x:
             image, bias, third = known[1]
             if bias is not None and third is None:
-                terms = *_image_and_bias(x, image, bias), terms[2]
+                terms = *stamps.image_and_bias(x, image, bias), terms[2]
         return self._made(function(*args), terms)
 
 
