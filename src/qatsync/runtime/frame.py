@@ -30,6 +30,7 @@ from qatsync.runtime.module_call import ModuleCall
 from qatsync.runtime.notices import CALL_REFRESH
 from qatsync.runtime.quantizer import factors_in
 from qatsync.runtime.stand_in import settled
+from qatsync.runtime.tables import log_scale_deltas
 
 
 class Frame(ModuleCall):
@@ -113,7 +114,7 @@ class Frame(ModuleCall):
 
     def _tied_to_deltas(self, weight: Tensor) -> Tensor:
         """In float too, the log-scale deltas need a gradient: DDP waits for every parameter's."""
-        deltas = getattr(self.root, "qatsync_nudges", None)
+        deltas = log_scale_deltas(self.root)
         if deltas is None or not torch.is_grad_enabled() or is_dtensor(weight):
             return weight
         # The sum of no elements is zero, and so is its gradient, whatever the loss.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from qatsync.distributed import shards
 from qatsync.runtime import header
 from qatsync.runtime.state import Root
-from qatsync.runtime.tables import create_tables
+from qatsync.runtime.tables import create_tables, log_scale_deltas
 
 
 def own_buffers(root: Root) -> dict[str, Tensor]:
@@ -51,7 +51,7 @@ def _follow(root: Root, tensors: list[Tensor]) -> None:
         return
     device = shards.device_of(real)
     _materialise(root, device, {n: b for n, b in own_buffers(root).items() if not b.is_meta})
-    deltas = getattr(root, "qatsync_nudges", None)
+    deltas = log_scale_deltas(root)
     if deltas is not None and deltas.is_meta:
         zeros = torch.zeros_like(deltas, device=device)
         root.qatsync_nudges = nn.Parameter(zeros, deltas.requires_grad)

@@ -76,7 +76,7 @@ def create_tables(root: Tables, plan: Plan, device: torch.device | None = None) 
 
 def _set_deltas(root: Tables, zeros: Tensor | None) -> None:
     """An optimizer may hold the parameter, so it stays the same object if it can."""
-    known = getattr(root, "qatsync_nudges", None)
+    known = log_scale_deltas(root)
     if zeros is None:
         if known is not None:
             del root.qatsync_nudges

@@ -97,8 +97,8 @@ def read_by_initializers(skeleton: Any) -> frozenset[str]:
     names = {m: name for name, m in skeleton.named_modules() if isinstance(m, nn.Linear)}
     weights = {module: module.weight for module in names}
     mark_uninitialized(skeleton)
-    for module in names:
-        del module.weight
+    for linear in names:
+        del linear.weight
     read: set[str] = set()
     while True:
         try:

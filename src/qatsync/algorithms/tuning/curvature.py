@@ -31,6 +31,19 @@ _LEAST_SHARE = 0.05  # if the model returns few tokens' logits, most have no gra
 Use = tuple[str, int, int]  # a layer's name, the batch's seed, and how often it has run on that
 
 
+class Uses:
+    """Names each call of a layer alike in all passes over the same batches."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._calls: Counter[tuple[str, int]] = Counter()
+
+    def next(self, layer: str) -> Use:
+        key = layer, self._runs.seed
+        self._calls[key] += 1
+        return *key, self._calls[key]
+
+
 class OutputHessian(NamedTuple):
     """``G``, as ``diag(diagonal) + factor @ factor.T``."""
 
@@ -72,7 +85,7 @@ class _Gradients(Onlooker):
         self._probes: list[Tensor] = []
         self.tokens: dict[Use, Tensor] = {}
         self._runs, self._layers = runs, layers
-        self._calls: Counter[tuple[str, int]] = Counter()
+        self._uses = Uses(runs)
         self._sums: dict[str, Tensor] = {}  # the diagonal, and then the sketch's columns
         self._directions: dict[int, Tensor] = {}
         # Each worker has the sums of all layers, for which a sharded model leaves no room.
@@ -88,13 +101,12 @@ class _Gradients(Onlooker):
         y, site = super().layer(context, call, norm), call.plan.weight
         if site is None or site.name not in self._layers or y.is_nested or not y.numel():
             return y
-        key = site.name, self._runs.seed
-        self._calls[key] += 1
+        use = self._uses.next(site.name)
         self._probes.append(y.new_zeros((), requires_grad=True))
         y = y + self._probes[-1]
         if y.requires_grad:
             sizes = widened(call.input.detach()).norm(dim=-1).reshape(-1, 1).nan_to_num(0, 0, 0)
-            y.register_hook(partial(self._add, (*key, self._calls[key]), sizes))
+            y.register_hook(partial(self._add, use, sizes))
         return y
 
     def _add(self, use: Use, input_sizes: Tensor, gradient: Tensor) -> None:

@@ -10,6 +10,7 @@ from qatsync.distributed import shards
 from qatsync.ops.weight_sources import attribute
 from qatsync.runtime.replanning import take_plan
 from qatsync.runtime.state import Root
+from qatsync.runtime.tables import log_scale_deltas
 
 
 class Edits:
@@ -52,7 +53,7 @@ class Snapshot:
         self._plan, self._provisional = root._qatsync.plan, root._qatsync_provisional
         own = [name for name, _ in root.named_buffers(recurse=False) if name.startswith("qatsync_")]
         self._tables = {name: getattr(root, name).clone() for name in (*own, "_qatsync_pending")}
-        self._deltas = getattr(root, "qatsync_nudges", None)
+        self._deltas = log_scale_deltas(root)
 
     def read(self, key: str) -> Tensor:
         """A tensor as it was then."""

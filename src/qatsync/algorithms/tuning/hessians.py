@@ -1,6 +1,6 @@
 """Measuring the mean and the covariance of each layer's inputs, over all workers."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qatsync.algorithms.tuning import matrices
-from qatsync.algorithms.tuning.curvature import Curvature, OutputHessian
+from qatsync.algorithms.tuning.curvature import Curvature, OutputHessian, Uses
 from qatsync.algorithms.tuning.layers import Layer
 from qatsync.algorithms.tuning.runs import Onlooker, Runs, doubled, exact_sum_device
 from qatsync.formats.reference import Norm, widened
@@ -56,7 +56,7 @@ class Hessians(Onlooker):
     def __init__(self, runs: Runs, layers: Iterable[Layer], curvature: Curvature) -> None:
         super().__init__()
         self._curvature = curvature
-        self._calls: Counter[tuple[str, int]] = Counter()
+        self._uses = Uses(runs)
         self._runs, self._layers = runs, {layer.name: layer for layer in layers}
         self._products: dict[str, Tensor] = {}  # about each call's own mean
         self._means: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
@@ -84,9 +84,7 @@ class Hessians(Onlooker):
 
     def _centred_rows(self, layer: Layer, call: LayerCall, inputs: int) -> tuple[Tensor, Tensor]:
         """And their mean. Left in, a large one would drown a small variance in float32."""
-        key = layer.name, self._runs.seed
-        self._calls[key] += 1
-        weights = self._curvature.tokens.get((*key, self._calls[key]))
+        weights = self._curvature.tokens.get(self._uses.next(layer.name))
         # An expert may get other tokens than it did, if its router had a near tie.
         if weights is not None and len(weights) * inputs == call.input.numel():
             rows = widened(call.input).reshape(1, -1, inputs).nan_to_num(0, 0, 0)

@@ -20,6 +20,7 @@ from qatsync.planning.placement import make_plan
 from qatsync.planning.plan import Plan
 from qatsync.runtime.replanning import names
 from qatsync.runtime.state import Root
+from qatsync.runtime.tables import log_scale_deltas
 
 USUAL_BUDGET = 0.1
 # Errors of the outputs: that of a model which needs no lift, and that of a site which ruins one.
@@ -173,7 +174,7 @@ def _bits_outside_sites(root: Root, plan: Plan) -> int:
     for key, node in plan.graph.nodes.items():
         ids = (id(attribute(root, name)) for source in node.weights for name in source.parameters)
         (quantized if key in plan.ops and plan.ops[key].weight else in_float).update(ids)
-    gone = quantized - in_float | {id(getattr(root, "qatsync_nudges", None))}
+    gone = quantized - in_float | {id(log_scale_deltas(root))}
     return sum(8 * p.element_size() * p.numel() for p in root.parameters() if id(p) not in gone)
 
 
