@@ -306,3 +306,9 @@ def test_the_float_models_folder_is_not_overwritten(tmp_path):
         exported(model, tmp_path)
     with pytest.warns(UserWarning, match="has no tokenizer"):
         qatsync.export(model, EXAMPLE, tmp_path / "other")
+
+
+def test_the_weights_are_as_readable_as_the_config(tmp_path):
+    folder = qatsync.export(prepared("w4a16", "vllm"), EXAMPLE, tmp_path / "model")
+    modes = {(folder / name).stat().st_mode for name in ("model.safetensors", "config.json")}
+    assert len(modes) == 1

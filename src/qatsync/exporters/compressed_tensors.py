@@ -233,7 +233,9 @@ def _packed_fp4(codes: Tensor) -> Tensor:
 def _save_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     keys, total = [], 0
     for index, shard in enumerate(_shards(tensors)):
-        save_file(shard, folder / f"{index}.part", {"format": "pt"})
+        save_file(shard, part := folder / f"{index}.part", {"format": "pt"})
+        # safetensors lets only the owner read, and a server often runs as another user.
+        part.chmod(folder.stat().st_mode & 0o666)
         keys.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
