@@ -43,7 +43,8 @@ def _is_installed(package: str) -> bool:
 def _advice(package: str, extra: str) -> str:
     advice = (
         f"{package} is not installed. It comes with qatsync's '{extra}' extra: "
-        f'run pip install ".[{extra}]" in the qatsync checkout.'
+        f'run pip install ".[{extra}]" in the qatsync checkout, or, if qatsync is installed from a '
+        f'wheel, pip install "qatsync[{extra}]".'
     )
     if extra == "export":
         advice += (

@@ -100,8 +100,8 @@ class Trials:
 
 def does_not_fit(model: nn.Module, error: Exception) -> ValueError:
     return ValueError(
-        f"a batch does not fit this {type(model).__name__}, which raised "
-        f"{type(error).__name__}: {error}\n(Leave the labels out: `(x for x, _ in loader)`.)"
+        f"a batch does not fit this {type(model).__name__}. Leave the labels out, as in "
+        f"`(x for x, _ in loader)`. The model raised {type(error).__name__}: {error}"
     )
 
 

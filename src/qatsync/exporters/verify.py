@@ -105,8 +105,9 @@ def about_ties(file: File, call: Call) -> list[str]:
     if error <= max(_WORTH_A_WORD, file.noise):
         return []
     return [
-        f"this model amplifies rounding: on the example, the file's {name} is {error:.0%} from the "
-        "model's, which a few codes that round the other way explain. Score the file itself."
+        f"this model amplifies rounding: on the example, the file's {name!r} is {error:.0%} from "
+        "the model's, all from a few codes that round the other way. Its predictions may differ "
+        "too, so score the file itself."
     ]
 
 
