@@ -130,3 +130,31 @@ def test_a_lift_that_does_not_help_is_taken_back(monkeypatch):
     model, result = tuned(plain, batches, "w4a8")
     assert not result.lifted
     assert torch.equal(output(model, batches[0]), output(expected, batches[0]))
+
+
+@pytest.mark.filterwarnings("error:qatsync")
+def test_a_usual_budget_that_gives_way_is_told():
+    batches = torch.randn(16, 3, 16, 16).split(4)
+    with pytest.warns(UserWarning, match="over its usual budget.* of the quantized multiply"):
+        _, usual = tuned(mixed_head(), batches)
+    _, allowed = tuned(mixed_head(), batches, compute_budget=1, size_budget=10)
+    assert usual.lifted.keys() <= allowed.lifted.keys()
+
+
+@pytest.mark.filterwarnings("error:qatsync. even after", "ignore:.*ruins this model")
+def test_a_large_error_that_is_left_is_told_only_for_eight_bits():
+    plain, batches = mixed_head(), torch.randn(16, 3, 16, 16).split(4)
+    with pytest.warns(UserWarning, match=r"even after tune, the outputs are \d+% off"):
+        tuned(plain, batches, compute_budget=0)
+    assert tuned(plain, batches, "w4a8", compute_budget=0)[1].error > 0.15
+
+
+def test_summary_tells_unlike_layers_apart():
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
+    in_float = qatsync.Recipe(qatsync.Weights(4), None)
+    qatsync.prepare(model, torch.ones(1, 32), qatsync.Recipe(overrides={"3": in_float}))
+    assert str(qatsync.summary(model)).splitlines()[1:] == [
+        "Their weights are int8 in 3, int4 in 1.",
+        "These, with 25.0% of that, have float activations:",
+        "  3:linear",
+    ]

@@ -59,6 +59,8 @@ class Layer:
     name: str
     macs: int
     reason: str | None = None
+    number: str = ""  # of a quantized one's weights, such as "int4"
+    float_input: bool = False
 
 
 @dataclass

@@ -51,7 +51,7 @@ def make_plan(
         weights=tuple(dict.fromkeys(placement.weights.values())),
         clips=tuple(placement.clips.values()),
         pinned=tuple(placement.pinned.values()),
-        layers=list_layers(graph, placement.ops, placement.float_reasons),
+        layers=list_layers(graph, placement.ops, placement.recipes, placement.float_reasons),
         factors=tuple(placement.factors.values()),
         recipes={module_of(key.path): own for key, own in placement.recipes.items()},
         causes=placement.causes(),

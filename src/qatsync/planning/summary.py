@@ -1,10 +1,12 @@
 """What is quantized, what is not, and why."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from qatsync.capture.graph import Graph, Key, Layer, module_of, op_name
+from qatsync.formats.recipe import Recipe
 from qatsync.ops.sites import OpPlan
 from qatsync.planning.experts import is_stack
 
@@ -36,10 +38,26 @@ class Summary:
             f"{len(self.layers) - len(left)} layers are quantized, with "
             f"{self.quantized_share:.1%} of the multiply-accumulates."
         ]
+        lines += _differences([layer for layer in self.layers if not layer.reason])
         if rows := collapsed(left):
             width = max(map(len, rows))
             lines += ["Left in float:", *(f"  {name:{width}}  {why}" for name, why in rows.items())]
         return "\n".join(lines)
+
+
+def _differences(layers: Sequence[Layer]) -> list[str]:
+    """Where overrides or ``tune`` have made the quantized layers unlike each other."""
+    lines, numbers = [], Counter(layer.number for layer in layers)
+    if len(numbers) > 1:
+        counts = (f"{number} in {count}" for number, count in numbers.most_common())
+        lines.append(f"Their weights are {', '.join(counts)}.")
+    products = [layer for layer in layers if layer.macs]
+    in_float = [layer for layer in products if layer.float_input]
+    if 0 < len(in_float) < len(products):
+        share = sum(layer.macs for layer in in_float) / sum(layer.macs for layer in products)
+        lines.append(f"These, with {share:.1%} of that, have float activations:")
+        lines += [f"  {name}" for name in collapsed({layer.name: "" for layer in in_float})]
+    return lines
 
 
 def collapsed(reasons: Mapping[str, str]) -> dict[str, str]:
@@ -74,7 +92,10 @@ def _as_runs(indices: Sequence[str]) -> str:
 
 
 def list_layers(
-    graph: Graph, ops: Mapping[Key, OpPlan], reasons: Mapping[Key, str]
+    graph: Graph,
+    ops: Mapping[Key, OpPlan],
+    recipes: Mapping[Key, Recipe | None],
+    reasons: Mapping[Key, str],
 ) -> tuple[Layer, ...]:
     """``reasons`` are the target's, for the layers that it keeps in float."""
     layers: list[Layer] = []
@@ -90,7 +111,9 @@ def list_layers(
         if node.stack is not None and op.weight is None:
             continue
         if op.weight is not None:
-            layers.append(Layer(op.name, node.macs))
+            float_input = (recipe := recipes[key]) is not None and recipe.activations is None
+            number = op.weight.format.number.label
+            layers.append(Layer(op.name, node.macs, None, number, float_input))
         elif node.op.is_layer or node.why_float:
             why = node.why_float or reasons.get(key, _KEPT)
             layers.append(Layer(op.name, node.macs, why))

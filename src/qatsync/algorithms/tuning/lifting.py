@@ -48,6 +48,10 @@ class Cost(NamedTuple):
     compute: float  # the share of the quantized multiply-accumulates that lose their kernel
     size: float  # by what share the weights grow
 
+    def __str__(self) -> str:
+        compute, size = self
+        return f"{compute:.1%} of the quantized multiply-accumulates and {size:.1%} more size"
+
 
 class Lifter:
     """Costs are counted from the recipe that ``prepare`` got."""

@@ -17,6 +17,7 @@ from qatsync.algorithms.tuning.reconstruction import reconstruct
 from qatsync.algorithms.tuning.result import Tuning
 from qatsync.algorithms.tuning.runs import Runs
 from qatsync.algorithms.tuning.sensitivity import squared_effects
+from qatsync.capture.graph import module_of
 from qatsync.planning.plan import Plan
 from qatsync.runtime.notices import some
 from qatsync.runtime.replanning import replan
@@ -24,7 +25,7 @@ from qatsync.runtime.replanning import replan
 
 class Steps:
     def __init__(self, runs: Runs, edits: Edits, judge: Judge, budget: Budget) -> None:
-        self.runs, self.edits, self.judge = runs, edits, judge
+        self.runs, self.edits, self.judge, self.budget = runs, edits, judge, budget
         self.lifter, self.first_plan = Lifter(runs, budget), runs.plan
         self.wrong_biases: set[str] = set()
         self.channels: dict[str, Channels] = {}
@@ -43,6 +44,7 @@ class Steps:
             error, equalized = self._improve(equalizes=is_bold)
             if error <= baseline:
                 self._hold_ranges()
+                self._warn_of_costs(error)
                 return self._result(error, baseline)
             calibrated.restore()
             if not (equalized or has_new_sites):
@@ -67,6 +69,23 @@ class Steps:
                 stacklevel=4,
             )
         return self._result(error, baseline)
+
+    def _warn_of_costs(self, error: float) -> None:
+        cost, first = self.lifter.cost(self.runs.plan), self.first_plan
+        if not self.budget.allows(cost, needed=False):
+            warnings.warn(
+                "qatsync: tune went over its usual budget to mend ranges that ruin this model: it "
+                f"spent {cost}. To set a firm limit, pass compute_budget and size_budget.",
+                stacklevel=4,
+            )
+        # With fewer bits a large error is usual, and training is to mend it.
+        bits = (site.format.number.bits for site in (*first.weights, *first.sites))
+        if error >= RUINOUS and min(bits) >= 8:
+            warnings.warn(
+                f"qatsync: even after tune, the outputs are {error:.0%} off, which is much for 8 "
+                "bits. Score the model. If it has lost accuracy, train it or raise the budgets.",
+                stacklevel=4,
+            )
 
     def _layers(self) -> dict[str, Layer]:
         return {
@@ -158,8 +177,9 @@ class Steps:
         was = {
             module: own and (own.weights, own.activations) for module, own in before.recipes.items()
         }
+        weighted = {module_of(key.path) for key, op in plan.ops.items() if op.weight}
         lifted = {
-            module: own
+            module: own if own and (own.activations or module in weighted) else None
             for module, own in plan.recipes.items()
             if (own and (own.weights, own.activations)) != was.get(module)
         }
@@ -167,10 +187,7 @@ class Steps:
             self.done.append(f"These are faster with float activations: {some(self.faster)}.")
         if lifted:
             cost = self.lifter.cost(plan)
-            self.done.append(
-                f"Lifted {_count(len(lifted), 'module')}, for {cost.compute:.1%} of the quantized "
-                f"multiply-accumulates and {cost.size:.1%} more size:"
-            )
+            self.done.append(f"Lifted {_count(len(lifted), 'module')}, for {cost}:")
         return Tuning(plan.recipe, error, baseline, tuple(self.done), lifted)
 
 
