@@ -79,7 +79,8 @@ class Steps:
                 stacklevel=4,
             )
         # With fewer bits a large error is usual, and training is to mend it.
-        bits = (site.format.number.bits for site in (*first.weights, *first.sites))
+        bits = [site.format.number.bits for site in first.weights]
+        bits += [site.format.number.bits for site in first.sites]
         if error >= RUINOUS and min(bits) >= 8:
             warnings.warn(
                 f"qatsync: even after tune, the outputs are {error:.0%} off, which is much for 8 "
