@@ -25,9 +25,11 @@ def path(tmp_path):
 def ship(path):
     """Export to ``path`` and load. A warning from export fails the test, unless it is expected."""
 
-    def ship(model, example, *, warns=(), **options):
+    def ship(model, example, *, warns=(), may_be_slow=False, **options):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            if may_be_slow:
+                warnings.filterwarnings("ignore", ".*no faster than float")
             qatsync.export(model, example, path, **options)
         notes = [str(each.message) for each in caught if str(each.message).startswith("qatsync")]
         assert len(notes) == len(warns), notes

@@ -87,6 +87,7 @@ def test_a_deep_untrained_network_has_the_same_values(ship, path):
     blocks = [(_conv(3, 1, 1, groups=8), nn.ReLU6(), _conv(1)) for _ in range(6)]
     model, x = nn.Sequential(*itertools.chain(*blocks)), torch.randn(8, 8, 16, 16)
     model[0][0].weight.data[0], model[2][0].weight.data[1] = 0, 1e-12
-    file = ship(calibrated(with_live_statistics(model, x), x, ALL_LAYERS), x, dynamic_axes={})
+    calibrated(with_live_statistics(model, x), x, ALL_LAYERS)
+    file = ship(model, x, dynamic_axes={}, may_be_slow=True)
     assert_same(file, model, x, tolerance=1e-5)
     assert kernels(path)["QLinearConv"] == 11

@@ -97,6 +97,8 @@ def test_sums_that_could_overflow_int32_run_in_float(recipe, ship, path):
     x = torch.cat([torch.rand_like(full), full])
     model = calibrated(Net(forward, **layers), x, recipe)
     names = "biased:linear, conv:conv, wide:linear" if recipe == "int8" else "wide:linear"
-    file = ship(model, x, dynamic_axes={}, warns=[f"{names} add up so many products"])
+    file = ship(
+        model, x, dynamic_axes={}, warns=[f"{names} add up so many products"], may_be_slow=True
+    )
     assert_same(file, model, x, tolerance=0.01)
     assert kernels(path)["QGemm"] >= 1

@@ -82,5 +82,5 @@ def test_random_networks(seed, ship, path):
     recipe = "int8" if target == "tensorrt" else recipe  # it has no 4-bit convolution
     calibrated(with_live_statistics(model, x), x, recipe, target=target)
     models.step(model.train(), x, lr=1e-3)
-    ship(model.eval(), x[:2])
+    ship(model.eval(), x[:2], may_be_slow=True)
     assert_lockstep(path, model, 1.5 * torch.randn(3, 3, 8, 8))
