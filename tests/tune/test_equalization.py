@@ -176,12 +176,15 @@ def test_a_loss_that_needs_targets_keeps_its_value(has_targets, only_equalizing)
     assert torch.equal(qatsync.unprepare(model).train()(*test), plain.train()(*test))
 
 
-@pytest.mark.filterwarnings("error:qatsync")
-def test_single_samples_do_not_trip_a_batch_norm(only_equalizing):
-    layers = nn.LayerNorm(32), nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4)
-    with_outliers(layers[0], [layers[1]])
-    _, result = tuned(nn.Sequential(*layers).eval(), features(20).split(1), **NO_LIFTS)
-    assert "rescales the channels which come out of 0" in str(result)
+@pytest.mark.parametrize("samples", [1, 32])
+def test_no_factors_pass_a_batch_norm_that_is_linear_only_in_eval_mode(samples, only_equalizing):
+    norm = nn.BatchNorm1d(32, affine=False)
+    plain = nn.Sequential(nn.Linear(32, 32), norm, nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4))
+    with_outliers(plain[0], [plain[2]])
+    with pytest.warns(match="needs two samples") if samples == 1 else nullcontext():
+        model, _ = tuned(plain.eval(), features(20 * samples).split(samples), **NO_LIFTS)
+    test = features(32)
+    assert torch.equal(qatsync.unprepare(model).train()(test), plain.train()(test))
 
 
 def test_the_features_before_a_head_keep_their_values(only_equalizing):

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qatsync import _torch_private as private
 from qatsync.algorithms.output_error import Outputs
 from qatsync.algorithms.trials import culprits
 from qatsync.algorithms.tuning import matrices
@@ -192,7 +191,7 @@ def _can_train(runs: Runs) -> bool:
         warnings.warn(
             "qatsync: tune cannot run these batches in training mode, so it moves no outliers into "
             "the parameters of earlier layers, and may do less well. If training needs targets, "
-            f"put them in the batches. The cause: {cause}",
+            f"put them in the batches; batch norm needs two samples or more. The cause: {cause}",
             stacklevel=2,
         )
     return not cause
@@ -208,9 +207,7 @@ def _in_both_modes(runs: Runs, scaling: _Scaling) -> Outputs:
 def _in_training(runs: Runs, scaling: _Scaling) -> Outputs:
     sample = runs.sample(0)
     with untouched(runs.model), modes_kept(runs.model):
-        for module in runs.model.train().modules():
-            if isinstance(module, private.BatchNorm):  # a live one refuses a single sample
-                module.eval()
+        runs.model.train()
         try:
             return {name: x.clone() for name, x in runs.one(sample, scaling).items()}
         finally:
