@@ -41,3 +41,13 @@ def test_a_scale_that_spans_rows_keeps_them_together(axis):
     expected = reference.fake_quantize_weight(weight, fmt)
     assert torch.equal(in_parts.fake_quantize_weight(weight, fmt, None), expected)
     assert torch.equal(in_parts.best_clip(weight, fmt), reference.best_clip(weight, fmt))
+
+
+@pytest.mark.parametrize("fmt", FORMATS, ids=["channels", "groups"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_transposed_weight_that_has_diverged(fmt, dtype):
+    weight = torch.randn(64, 10, dtype=dtype).t()
+    weight[0, 0], weight[4, 40] = torch.inf, torch.nan
+    actual, expected = (m.fake_quantize_weight(weight, fmt, None) for m in (in_parts, reference))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert actual[0, 0].isnan()

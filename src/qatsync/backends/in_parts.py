@@ -57,7 +57,8 @@ class _StraightThrough(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, fmt: WeightFormat, rows: int) -> Tensor:
         rounded = torch.empty_like(weight)
         for part, given in zip(rounded.split(rows), weight.split(rows), strict=True):
-            part.copy_(reference.fake_quantize_weight(given, fmt))
+            torch.mul(*reference.quantize_weight(given, fmt), out=fmt.grouped(part)[0])
+            part.add_(given, alpha=0)  # NaN for an infinite weight, as in the reference
         return rounded
 
     @staticmethod
